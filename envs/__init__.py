@@ -1,0 +1,1 @@
+"""Real environments. They import nothing from the rest of the package."""

@@ -1,0 +1,82 @@
+"""Turn transitions from a Gymnasium env, a log or a video into a learned env whose randomness is right."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+if TYPE_CHECKING:
+    from worldmodels.data.collect import collect
+    from worldmodels.data.transitions import Transitions
+    from worldmodels.evaluation.compare import compare
+    from worldmodels.evaluation.evaluate import evaluate
+    from worldmodels.models.families import fit
+    from worldmodels.models.world_model import Outcome, WorldModel, load_model
+    from worldmodels.simulation.env import LearnedTransitionEnv
+    from worldmodels.simulation.sb3 import make_sb3_env
+    from worldmodels.simulation.vector import LearnedTransitionVectorEnv
+
+__version__ = "0.1.0"
+__all__ = [
+    "LearnedTransitionEnv",
+    "LearnedTransitionVectorEnv",
+    "Outcome",
+    "Transitions",
+    "WorldModel",
+    "collect",
+    "compare",
+    "evaluate",
+    "fit",
+    "load_model",
+    "make_sb3_env",
+]
+
+# Names load on first use, so that importing the package costs no torch, SB3 or OpenCV.
+_HOMES = {
+    "LearnedTransitionEnv": "simulation.env",
+    "LearnedTransitionVectorEnv": "simulation.vector",
+    "Outcome": "models.world_model",
+    "Transitions": "data.transitions",
+    "WorldModel": "models.world_model",
+    "collect": "data.collect",
+    "compare": "evaluation.compare",
+    "evaluate": "evaluation.evaluate",
+    "fit": "models.families",
+    "load_model": "models.world_model",
+    "make_sb3_env": "simulation.sb3",
+}
+
+_PACKAGE = Path(__file__).parent
+if not (_PACKAGE / "envs").is_dir():
+    __path__.append(str(_PACKAGE.parent))  # in a clone, `envs/` stands beside the package
+
+if not TYPE_CHECKING:  # a visible __getattr__ would hide users' typos from their type checker
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _register() -> None:
+    for name in ("Grid1D", "Grid2D", "Grid2DObstacle", "Grid2DRandomBackground"):
+        gymnasium.register(f"SGAN{name}-v0", f"worldmodels.envs.grid:{name}", max_episode_steps=100)
+    for name, kwargs in {
+        "LearnedTransition-v0": {},
+        "SGANGrid2DLearned-v0": {"model": str(_PACKAGE / "checkpoints" / "grid2d.wm")},
+    }.items():
+        gymnasium.register(
+            name,
+            entry_point="worldmodels.simulation.env:LearnedTransitionEnv",
+            vector_entry_point="worldmodels.simulation.vector:LearnedTransitionVectorEnv",
+            kwargs=kwargs,
+        )
+
+
+_register()

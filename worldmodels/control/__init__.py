@@ -1,0 +1,1 @@
+"""Planning and training agents in a model."""

@@ -1,0 +1,1 @@
+"""Transitions, and the ways to get, store and load them."""

@@ -1,0 +1,61 @@
+"""Spaces for data that came without any."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from worldmodels.data.batches import Batch
+
+MAX_DISCRETE_SPAN = 1000
+
+
+def infer_space(*samples: Batch, bounded: bool = False) -> spaces.Space:
+    """Integers of a small range are Discrete or MultiDiscrete; the rest is a Box, of the range seen if `bounded`."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        return spaces.Dict([(key, infer_space(*(s[key] for s in samples), bounded=bounded)) for key in first])
+    if isinstance(first, tuple):
+        return spaces.Tuple([infer_space(*parts, bounded=bounded) for parts in zip(*samples, strict=True)])
+    arrays = [np.asarray(sample) for sample in samples]
+    if any(array.dtype.kind not in "biuf" or array.ndim == 0 for array in arrays):
+        raise ValueError("Observations and actions must be arrays of numbers. For text labels, use read_table.")
+    if any(array.size == 0 for array in arrays):
+        raise ValueError("The arrays hold no transitions. Pass at least one row.")
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise ValueError(f"obs and next_obs must have the same shape, got {[array.shape for array in arrays]}.")
+    dtype, shape = np.result_type(*arrays), arrays[0].shape[1:]
+    low = np.asarray(np.min([array.min(axis=0) for array in arrays], axis=0))
+    high = np.asarray(np.max([array.max(axis=0) for array in arrays], axis=0))
+    if dtype.kind != "f" and len(shape) <= 1:
+        start = low.astype(np.int64)
+        span = high.astype(np.int64) - start + 1
+        if 0 < span.min() <= span.max() <= MAX_DISCRETE_SPAN:
+            return spaces.MultiDiscrete(span, start=start) if shape else spaces.Discrete(int(span), start=int(start))
+    if bounded and np.isfinite([low, high]).all():
+        return spaces.Box(low, high, shape, dtype.type)
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return spaces.Box(least, most, shape, dtype.type)
+
+
+def widen(first: Any, second: Any) -> spaces.Space:
+    """A space of the same form that holds both."""
+    if isinstance(first, spaces.Dict):
+        return spaces.Dict([(key, widen(part, second[key])) for key, part in first.items()])
+    if isinstance(first, spaces.Tuple):
+        return spaces.Tuple([widen(*parts) for parts in zip(first, second, strict=True)])
+    if isinstance(first, spaces.Box) and first != second:
+        low, high = np.minimum(first.low, second.low), np.maximum(first.high, second.high)
+        return spaces.Box(np.asarray(low), np.asarray(high), dtype=low.dtype.type)
+    result: spaces.Space = first
+    return result
+
+
+def number_by_appearance(ids: Any) -> np.ndarray:
+    """Replace ids of any kind by 0, 1, 2, ... in the order in which they first appear."""
+    _, first, inverse = np.unique(np.asarray(ids), return_index=True, return_inverse=True)
+    numbers: np.ndarray = np.argsort(np.argsort(first))[inverse]
+    return numbers

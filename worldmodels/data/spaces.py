@@ -1,0 +1,128 @@
+"""The spaces that can be modelled, and the checks that a batch belongs to one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def leaf_spaces(space: spaces.Space, name: str = "obs") -> dict[str, Any]:
+    """The array spaces inside `space` by path, in batch order. Refuses a space of no fixed shape."""
+    if isinstance(space, ARRAY_SPACES):
+        return {name: space}
+    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space.spaces):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return {path: leaf for key, part in parts for path, leaf in leaf_spaces(part, f"{name}[{key!r}]").items()}
+    remedy = (
+        "gymnasium.wrappers.TransformAction to build it from a fixed-size action"
+        if name.startswith("action")
+        else "gymnasium.wrappers.FilterObservation to drop it, or TransformObservation to give it a fixed size"
+    )
+    raise TypeError(f"{name} is a {type(space).__name__} space, which has no fixed shape to model. Use {remedy}.")
+
+
+def assemble(space: spaces.Space, arrays: Iterator[np.ndarray]) -> Batch:
+    """The inverse of `batches.leaves`."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(part, arrays) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(part, arrays) for part in space)
+    return next(arrays)
+
+
+def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The least and greatest value of each element of an array space."""
+    if isinstance(leaf, spaces.Box):
+        return leaf.low, leaf.high
+    if isinstance(leaf, spaces.MultiBinary):
+        return np.zeros(leaf.shape, leaf.dtype), np.ones(leaf.shape, leaf.dtype)
+    count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return np.asarray(leaf.start), np.asarray(leaf.start + count - 1)
+
+
+def as_batch(space: spaces.Space, batch: Batch, name: str, *, bounded: bool = True) -> Batch:
+    """`batch` in the space's own structure and dtypes, or an error that says what does not fit."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(batch, Mapping) or set(batch) != set(space.keys()):
+            raise ValueError(f"{name} must be a dict with the keys {list(space.keys())}, got {_brief(batch)}.")
+        return {key: as_batch(part, batch[key], f"{name}[{key!r}]", bounded=bounded) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(batch, tuple | list) or len(batch) != len(space):
+            raise ValueError(f"{name} must be a tuple of {len(space)} parts, got {_brief(batch)}.")
+        return tuple(as_batch(part, batch[i], f"{name}[{i}]", bounded=bounded) for i, part in enumerate(space))
+    return _as_array(space, batch, name, bounded)
+
+
+def one_row(space: spaces.Space, value: Any) -> Batch:
+    """One observation or action as an unchecked batch of one."""
+    if isinstance(space, spaces.Dict) and isinstance(value, Mapping) and set(value) == set(space.keys()):
+        return {key: one_row(part, value[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
+        return tuple(one_row(part, item) for part, item in zip(space, value, strict=True))
+    return np.asarray(value)[None] if isinstance(space, ARRAY_SPACES) else value
+
+
+def single(space: spaces.Space, batch: Batch, row: int = 0) -> Any:
+    """One row as an env hands it out: fresh arrays, and a Python int for Discrete, which can index toy-text tables."""
+    if isinstance(space, spaces.Dict):
+        return {key: single(part, batch[key], row) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(single(part, item, row) for part, item in zip(space, batch, strict=True))
+    return int(batch[row]) if isinstance(space, spaces.Discrete) else np.array(batch[row])
+
+
+def require_same_spaces(first: Any, second: Any, first_name: str, second_name: str) -> None:
+    """Check that two envs, models or data sets can stand in for each other."""
+    for kind in ("observation_space", "action_space"):
+        ours, theirs = getattr(first, kind), getattr(second, kind)
+        if _form(ours) != _form(theirs):
+            raise ValueError(
+                f"The {kind.replace('_', ' ')} of {first_name} is {ours}, but that of {second_name} is {theirs}. "
+                "Use the same env arguments and wrappers for both."
+            )
+
+
+def _form(space: spaces.Space) -> list[Any]:
+    """What two spaces must share. A Box's bounds may differ: those inferred from a log are not the env's."""
+    return [(path, leaf.shape if isinstance(leaf, spaces.Box) else leaf) for path, leaf in leaf_spaces(space).items()]
+
+
+def _as_array(space: Any, batch: Any, name: str, bounded: bool) -> np.ndarray:
+    array = np.asarray(batch)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold numbers for {space}, got {_brief(batch)}.")
+    if array.ndim == 0 or array.shape[1:] != space.shape:
+        raise ValueError(
+            f"{name} does not have the shape of {space}: each must be {space.shape} and a batch has one axis more, "
+            f"but the batch is {array.shape}."
+        )
+    values = array[:1] if array.strides[0] == 0 else array
+    if array.dtype.kind == "f" and not np.isfinite(values).all():
+        row = _first_row(~np.isfinite(values))
+        raise ValueError(f"{name} holds a NaN or an infinity in row {row}. Remove or replace it at its source.")
+    cast = array.astype(space.dtype, copy=False)
+    rounded = cast is not array and cast.dtype.kind != "f" and (cast != array).any()
+    if rounded or bounded or not isinstance(space, spaces.Box):
+        low, high = bounds(space)
+        outside = (cast != array) if rounded else (cast < low) | (cast > high)
+        if outside.any():
+            raise ValueError(
+                f"{name} {_brief(array[_first_row(outside)].tolist())} is outside {space}. "
+                "Pass a value that the space contains, or correct the space."
+            )
+    return cast
+
+
+def _first_row(flags: np.ndarray) -> int:
+    return int(batches.flat(flags).any(axis=1).argmax())
+
+
+def _brief(value: Any) -> str:
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else text[:77] + "..."

@@ -1,0 +1,201 @@
+"""A set of transitions, with the episodes they came from."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.data import batches, container, inference
+from worldmodels.data.batches import Batch
+from worldmodels.data.spaces import as_batch, leaf_spaces, require_same_spaces
+
+_ROW_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "episode", "is_start")
+_LEAST_SPLIT_UNITS = 10
+
+
+@container.record
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What a source knows about its numbers."""
+
+    obs_names: tuple[str, ...] = ()  # one per value, in the order of `batches.as_matrix`
+    action_names: tuple[str, ...] = ()
+    labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a text column's labels, by their code
+    frames: int = 0  # how many frames the last axis of `obs` stacks, oldest first; 0 if it is no stack
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Transitions:
+    """Rows of `(obs, action, reward, next_obs, terminated, truncated)`, batched as `gymnasium.vector` does.
+
+    Rows that share an `episode` number are adjacent and follow each other in time.
+    `is_start` marks the rows whose `obs` came from a reset.
+    """
+
+    obs: Batch
+    action: Batch
+    reward: np.ndarray
+    next_obs: Batch
+    terminated: np.ndarray
+    truncated: np.ndarray
+    episode: np.ndarray
+    is_start: np.ndarray
+    observation_space: gym.Space
+    action_space: gym.Space
+    time_limit: int | None = None
+    description: Description = field(default_factory=Description)
+
+    def __post_init__(self) -> None:
+        leaf_spaces(self.observation_space)
+        leaf_spaces(self.action_space, "action")
+        flag, number = gym.spaces.Box(0, 1, (), np.uint8), gym.spaces.Box(-np.inf, np.inf, (), np.float64)
+        checked = {
+            # Real envs do overstep their Box now and then, and those rows are still the truth.
+            "obs": as_batch(self.observation_space, self.obs, "obs", bounded=False),
+            "next_obs": as_batch(self.observation_space, self.next_obs, "next_obs", bounded=False),
+            "action": as_batch(self.action_space, self.action, "action"),
+            "reward": as_batch(number, self.reward, "reward", bounded=False),
+            "episode": np.asarray(self.episode, np.int64),
+        }
+        for name in ("terminated", "truncated", "is_start"):
+            checked[name] = as_batch(flag, getattr(self, name), name).view(bool)
+        lengths = {(name, len(leaf)) for name, batch in checked.items() for leaf in batches.leaves(batch)}
+        if len({length for _, length in lengths}) > 1:
+            raise ValueError(f"Every field needs one row a transition, but the lengths are {sorted(lengths)}.")
+        for name, batch in checked.items():
+            object.__setattr__(self, name, batch)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        obs: Batch,
+        next_obs: Batch,
+        action: Batch = None,
+        reward: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        episode: Any = None,
+        observation_space: gym.Space | None = None,
+        action_space: gym.Space | None = None,
+        time_limit: int | None = None,
+    ) -> Self:
+        """Build a data set from arrays with one row a transition. Missing spaces are inferred.
+
+        An episode ends at a flag, at a new `episode` id (ids may interleave), and wherever a row's
+        `next_obs` is not the next row's `obs`. The time limit defaults to the longest episode.
+        """
+        if observation_space is None:
+            observation_space = inference.infer_space(obs, next_obs)
+        obs = as_batch(observation_space, obs, "obs", bounded=False)
+        rows = batches.size(obs)
+        if rows == 0:
+            raise ValueError("The arrays hold no transitions. Pass at least one row.")
+        if action is None:
+            action, action_space = np.zeros(rows, np.int64), action_space or gym.spaces.Discrete(1)
+        unordered = cls(
+            obs=obs,
+            next_obs=next_obs,
+            action=action,
+            reward=np.zeros(rows) if reward is None else reward,
+            terminated=np.zeros(rows, bool) if terminated is None else terminated,
+            truncated=np.zeros(rows, bool) if truncated is None else truncated,
+            episode=np.zeros(rows) if episode is None else inference.number_by_appearance(episode),
+            is_start=np.zeros(rows, bool),
+            observation_space=observation_space,
+            action_space=inference.infer_space(action, bounded=True) if action_space is None else action_space,
+        )
+        data = unordered
+        if (np.diff(data.episode) < 0).any():
+            order = np.argsort(data.episode, kind="stable")
+            data = dataclasses.replace(data, **{name: batches.take(getattr(data, name), order) for name in _ROW_FIELDS})
+        is_start = np.r_[True, (np.diff(data.episode) != 0) | (data.terminated | data.truncated)[:-1]]
+        first = is_start | ~np.r_[False, data._continues()[:-1]]
+        numbers = np.cumsum(first) - 1
+        # With ids, a break inside an episode is a gap in the log; without, it is the only sign of a reset.
+        is_start = first if episode is None else is_start
+        longest = int(np.bincount(np.cumsum(is_start)).max())
+        return dataclasses.replace(data, episode=numbers, is_start=is_start, time_limit=time_limit or longest)
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Self:
+        """The rows picked by a slice, a mask or indices. Rows that were not neighbours are not joined."""
+        index = np.atleast_1d(np.arange(len(self))[rows])
+        picked = {name: batches.take(getattr(self, name), index) for name in _ROW_FIELDS}
+        breaks = (np.diff(index) != 1) | (np.diff(picked["episode"]) != 0)
+        return dataclasses.replace(self, **picked | {"episode": np.r_[0, np.cumsum(breaks)][: len(index)]})
+
+    def __add__(self, other: "Transitions") -> Self:
+        if not isinstance(other, Transitions):
+            return NotImplemented
+        require_same_spaces(self, other, "the first data set", "the second")
+        if self.description.labels != other.description.labels:
+            raise ValueError("The two data sets give their text labels different codes. Read both logs as one table.")
+        joined = {name: batches.concatenate([getattr(self, name), getattr(other, name)]) for name in _ROW_FIELDS}
+        joined["episode"] = np.r_[self.episode, other.episode + self.episode.max(initial=-1) + 1]
+        limits = (self.time_limit, other.time_limit)
+        return dataclasses.replace(
+            self,
+            **joined,
+            action_space=inference.widen(self.action_space, other.action_space),
+            time_limit=None if None in limits else max(filter(None, limits)),
+        )
+
+    def split(self, fraction: float = 0.1, *, seed: int | None = None) -> tuple[Self, Self]:
+        """`(rest, held_out)`, with about `fraction` held out: whole episodes, or blocks of time where those are few."""
+        held_out = self.held_out_rows(fraction, np.random.default_rng(seed))
+        return self[~held_out], self[held_out]
+
+    def held_out_rows(self, fraction: float, rng: np.random.Generator) -> np.ndarray:
+        """The mask behind `split`."""
+        if not 0 < fraction < 1:
+            raise ValueError(f"fraction must lie between 0 and 1, got {fraction}.")
+        if len(self) < 2:
+            raise ValueError(f"Cannot split {len(self)} transition(s) in two. Collect more.")
+        unit = self.episode
+        if len(np.unique(unit)) < _LEAST_SPLIT_UNITS or np.bincount(unit).max() > len(self) / 2:
+            blocks = min(len(self), max(2 * _LEAST_SPLIT_UNITS, round(2 / min(fraction, 1 - fraction))))
+            unit = np.arange(len(self)) * blocks // len(self)
+        sizes = np.bincount(unit)
+        order = rng.permutation(np.flatnonzero(sizes))
+        count = np.abs(np.cumsum(sizes[order])[:-1] - fraction * len(self)).argmin() + 1
+        return np.isin(unit, order[:count])
+
+    def save(self, path: str | Path) -> None:
+        """Write one file, atomically. A `next_obs` that is the next row's `obs` is not stored again."""
+        content = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        ends = ~self._continues()
+        container.write(path, "data set", content | {"next_obs": batches.take(self.next_obs, ends), "ends": ends})
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        def build(content: dict[str, Any]) -> Self:
+            next_obs = batches.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), content["obs"])
+            batches.put(next_obs, content.pop("ends"), content["next_obs"])
+            return cls(**content | {"next_obs": next_obs})
+
+        return container.read(path, "data set", build)
+
+    def __repr__(self) -> str:
+        if not len(self):
+            return f"Transitions: none, for {self.observation_space} and {self.action_space}"
+        lines = {
+            "observations": " ".join([str(self.observation_space), *self.description.obs_names[:12]]),
+            "actions": " ".join([str(self.action_space), *self.description.action_names[:12]]),
+            "rewards": f"{self.reward.min():.4g} to {self.reward.max():.4g}, mean {self.reward.mean():.4g}",
+            "ends": f"{self.terminated.sum():,} terminated, {self.truncated.sum():,} truncated",
+            "time limit": self.time_limit or "none",
+        }
+        heading = f"Transitions: {len(self):,} steps in {np.count_nonzero(np.diff(self.episode)) + 1:,} episodes"
+        return "\n".join([heading, *(f"  {name:<13}{' '.join(str(text).split())}" for name, text in lines.items())])
+
+    def _continues(self) -> np.ndarray:
+        """Whether each row's `next_obs` is the following row's `obs`."""
+        same = batches.rows_equal(batches.take(self.next_obs, slice(-1)), batches.take(self.obs, slice(1, None)))
+        return np.append(same, False)[: len(self)]

@@ -1,0 +1,1 @@
+"""Spaces to and from the two layouts that networks see, fitted to the data."""

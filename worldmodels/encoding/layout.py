@@ -1,0 +1,141 @@
+"""Any observation as a grid of cells plus columns, and back."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+from worldmodels.data.container import record
+from worldmodels.data.spaces import assemble, bounds, leaf_spaces
+from worldmodels.data.transitions import Transitions
+from worldmodels.encoding.camera import Camera, CameraConfig, looks_like_camera
+from worldmodels.encoding.columns import Domain
+from worldmodels.encoding.moves import Moves
+from worldmodels.encoding.tiles import Tiles
+
+_MOST_TOKENS_IN_A_VECTOR = 3
+_LEAST_CELLS = 3
+
+
+class State(NamedTuple):
+    cells: np.ndarray  # (n, cells) tokens; no cells where there is no grid
+    columns: np.ndarray  # (n, columns) float64, to be predicted
+    history: np.ndarray  # (n, values) float64, read but not predicted: the older frames of a stack
+    familiar: np.ndarray  # (n,) whether every tile was seen in the data
+
+    def take(self, rows: Any) -> "State":
+        return State(*(part[rows] for part in self))
+
+
+def column_domain(space: Any) -> Domain:
+    """The columns of `batches.as_matrix` for one array space."""
+    low, high = (bound.astype(np.float64).ravel() for bound in bounds(space))
+    if space.dtype.kind == "f":  # an unbounded column must still fit its dtype
+        low, high = np.maximum(low, np.finfo(space.dtype).min), np.minimum(high, np.finfo(space.dtype).max)
+    elif space.dtype.itemsize == 8:  # the largest int64 rounds up as a float, and would wrap on the way back
+        high = np.minimum(high, np.nextafter(float(np.iinfo(space.dtype).max), 0))
+    nominal = not isinstance(space, gym.spaces.Box) or space.dtype.kind == "b"
+    return Domain(low, high, np.full(len(low), nominal), np.zeros(len(low), bool))
+
+
+def join_domains(domains: list[Domain]) -> Domain:
+    empty = Domain(np.empty(0), np.empty(0), np.empty(0, bool), np.empty(0, bool))
+    return Domain(*map(np.concatenate, zip(empty, *domains, strict=True)))
+
+
+@record
+@dataclass(frozen=True)
+class Layout:
+    """How each array of an observation is read: as the grid, as camera frames, or (None) as plain columns."""
+
+    space: gym.Space
+    parts: list[Tiles | Camera | None]
+
+    @classmethod
+    def fit(cls, data: Transitions, previous: "Layout | None", camera: CameraConfig) -> Self:
+        spaces = list(leaf_spaces(data.observation_space).values())
+        arrays = [list(pair) for pair in zip(batches.leaves(data.obs), batches.leaves(data.next_obs), strict=True)]
+        parts: list[Tiles | Camera | None] = [None] * len(spaces)
+        for index in sorted(range(len(spaces)), key=lambda i: -arrays[i][0][0].size):  # the largest may be the grid
+            old = previous.parts[index] if previous else None
+            if previous and not isinstance(old, Tiles):
+                parts[index] = old
+                continue
+            if not any(isinstance(part, Tiles) for part in parts) and not data.description.frames:
+                parts[index] = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
+            if parts[index] is None and looks_like_camera(spaces[index]):
+                parts[index] = Camera.fit(*arrays[index], spaces[index], data.description.frames, camera)
+        return cls(data.observation_space, parts)
+
+    @cached_property
+    def tiles(self) -> Tiles | None:
+        return next((part for part in self.parts if isinstance(part, Tiles)), None)
+
+    @property
+    def lossless(self) -> bool:
+        return not any(isinstance(part, Camera) for part in self.parts)
+
+    @cached_property
+    def domains(self) -> list[Domain]:
+        """The columns that each array contributes."""
+        return [
+            column_domain(space) if part is None else join_domains([part.domain] if isinstance(part, Camera) else [])
+            for part, space in zip(self.parts, self._spaces, strict=True)
+        ]
+
+    def read(self, obs: Batch) -> State:
+        pieces = [self._read(batches.take(obs, part)) for part in batches.chunks(obs)]
+        return pieces[0] if len(pieces) == 1 else State(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def write(self, cells: np.ndarray, columns: np.ndarray, obs: Batch, rows: np.ndarray) -> Batch:
+        """The observations that follow `obs[rows]`."""
+        arrays, start = [], 0
+        for part, space, domain, old in zip(self.parts, self._spaces, self.domains, batches.leaves(obs), strict=True):
+            own, start = columns[:, start : start + len(domain.low)], start + len(domain.low)
+            if part is None:
+                arrays.append(own.astype(space.dtype).reshape(len(own), *space.shape))
+            else:
+                arrays.append(part.write(cells) if isinstance(part, Tiles) else part.write(own, old, rows))
+        return assemble(self.space, iter(arrays))
+
+    def _read(self, obs: Batch) -> State:
+        count = batches.size(obs)
+        cells, familiar = np.empty((count, 0), np.uint8), np.ones(count, bool)
+        columns, history = [np.empty((count, 0))], [np.empty((count, 0))]
+        for part, array in zip(self.parts, batches.leaves(obs), strict=True):
+            if part is None:
+                columns.append(batches.flat(array))
+            elif isinstance(part, Tiles):
+                first, inverse = batches.distinct(array)
+                tokens, exact = part.read(array[first])
+                cells, familiar = tokens[inverse], exact.all(axis=1)[inverse]
+            else:
+                newest, older = part.read(array)
+                columns.append(newest)
+                history.append(older)
+        return State(cells, np.concatenate(columns, axis=1), np.concatenate(history, axis=1), familiar)
+
+    @cached_property
+    def _spaces(self) -> list[Any]:
+        return list(leaf_spaces(self.space).values())
+
+
+def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: Tiles | None) -> Tiles | None:
+    if not 1 <= len(space.shape) <= 3 or arrays[0][0].size < (2 if len(space.shape) == 1 else _LEAST_CELLS):
+        return None
+    if len(space.shape) > 1 or previous:
+        return Tiles.fit(arrays, previous)
+    # A flat vector is a row of cells only if it behaves like one, as a one-hot position does.
+    values = np.unique(arrays[0][:1000])
+    if isinstance(space, gym.spaces.MultiDiscrete) or len(values) > _MOST_TOKENS_IN_A_VECTOR:
+        return None
+    tiles = Tiles.fit(arrays, Tiles(space.shape, values.reshape(-1, 1, 1, 1)))
+    if tiles is None or len(tiles.tiles) > _MOST_TOKENS_IN_A_VECTOR or space.shape[0] < _LEAST_CELLS:
+        return None
+    cells, after = (tiles.read(array[:20_000])[0] for array in arrays)
+    moves = Moves.fit(cells, after, tiles.grid, len(tiles.tiles), None)
+    return tiles if moves.single and len(moves) <= 16 else None

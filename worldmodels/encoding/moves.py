@@ -1,0 +1,107 @@
+"""A grid's changes as local rewrites that apply at any position."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from worldmodels.data import batches
+from worldmodels.data.container import record
+
+MAX_WHOLE_MOVES = 256
+Move = tuple[tuple[int, int, int, int], ...]  # (rows down, columns right, old token, new token) from the anchor cell
+
+
+@record
+@dataclass(frozen=True)
+class Moves:
+    """The rewrites seen in the data, numbered from 1; 0 leaves a cell alone.
+
+    Where whole steps come in few shapes, such as "the agent trades places with the floor to its north", each
+    shape is one move and a step makes at most one (`single`). Otherwise a move rewrites one cell, and a step
+    makes any number of them.
+    """
+
+    grid: tuple[int, int]
+    tokens: int
+    single: bool
+    edits: np.ndarray  # rows of (move, rows down, columns right, old token, new token)
+    rarity: np.ndarray  # a whole move is anchored at its first cell whose old token ranks lowest here
+
+    @classmethod
+    def fit(
+        cls, cells: np.ndarray, after: np.ndarray, grid: tuple[int, int], tokens: int, previous: "Moves | None"
+    ) -> Self:
+        rarity = np.argsort(np.argsort(np.bincount(cells.ravel(), minlength=tokens), kind="stable"))
+        if previous:
+            rarity = np.r_[previous.rarity, np.arange(previous.tokens, tokens)]
+        found = None if previous and not previous.single else _whole_moves(cells, after, grid[1], rarity)
+        single = found is not None
+        if found is None:
+            changed = cells != after
+            pairs = np.unique(cells[changed].astype(np.int64) * tokens + after[changed])
+            found = [((0, 0, *divmod(pair, tokens)),) for pair in pairs.tolist()]
+        moves = dict.fromkeys([*(previous._numbers if previous and previous.single == single else ()), *found])
+        edits = [(number, *edit) for number, move in enumerate(moves, 1) for edit in move]
+        return cls(grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity)
+
+    def __len__(self) -> int:
+        """The number of moves, leaving a cell alone included."""
+        return int(self.edits[:, 0].max(initial=0)) + 1
+
+    def encode(self, cells: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The move anchored at each cell, (n, cells), and which rows those moves reproduce."""
+        if self.single:
+            moves = np.zeros(cells.shape, np.int16)
+            for row in np.flatnonzero((cells != after).any(axis=1)):
+                anchor, move = _whole_move(cells[row], after[row], self.grid[1], self.rarity)
+                moves[row, anchor] = self._numbers.get(move, 0)
+        else:
+            table = np.zeros((self.tokens, self.tokens), np.int16)
+            table[self.edits[:, 3], self.edits[:, 4]] = self.edits[:, 0]
+            moves = table[cells, after]
+        return moves, (self.apply(cells, moves) == after).all(axis=1)
+
+    def apply(self, cells: np.ndarray, moves: np.ndarray) -> np.ndarray:
+        shifts, new_tokens = self._rewrites
+        rows, anchors = np.nonzero(moves)
+        made = moves[rows, anchors]
+        after = cells.copy()
+        after[rows[:, None], anchors[:, None] + shifts[made]] = new_tokens[made]
+        return after
+
+    @cached_property
+    def _numbers(self) -> dict[Move, int]:
+        rows = self.edits.tolist()
+        return {tuple((r, c, old, new) for m, r, c, old, new in rows if m == n): n for n in range(1, len(self))}
+
+    @cached_property
+    def _rewrites(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each move's flat offsets and new tokens, (moves, longest). Shorter moves repeat their edits."""
+        table = np.zeros((len(self), max(map(len, self._numbers), default=1), 4), np.int64)
+        for move, number in self._numbers.items():
+            table[number] = np.resize(move, table.shape[1:])
+        return table[..., 0] * self.grid[1] + table[..., 1], table[..., 3]
+
+
+def _whole_moves(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.ndarray) -> list[Move] | None:
+    """Every shape of step, or None where new shapes keep turning up."""
+    first, inverse = batches.distinct((cells, after))
+    seen: Counter[Move] = Counter()
+    for row, count in zip(first.tolist(), np.bincount(inverse).tolist(), strict=True):
+        if (cells[row] != after[row]).any():
+            seen[_whole_move(cells[row], after[row], width, rarity)[1]] += count
+            if len(seen) > MAX_WHOLE_MOVES:
+                return None
+    # Good-Turing: the share of shapes seen once estimates the chance that the next step has a new shape.
+    seen_once = sum(count == 1 for count in seen.values())
+    return list(seen) if seen_once <= max(4, len(cells) / 1000) else None
+
+
+def _whole_move(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.ndarray) -> tuple[int, Move]:
+    changed = np.flatnonzero(cells != after)
+    anchor = int(changed[rarity[cells[changed]].argmin()])
+    edits = zip(changed.tolist(), cells[changed].tolist(), after[changed].tolist(), strict=True)
+    return anchor, tuple((at // width - anchor // width, at % width - anchor % width, old, new) for at, old, new in edits)

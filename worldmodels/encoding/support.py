@@ -1,0 +1,60 @@
+"""The region in which a network has ground for a prediction."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worldmodels.data.container import record
+from worldmodels.encoding.columns import spread
+
+_LANDMARKS, _SAMPLE = 48, 50_000
+_MARGIN = 0.5  # how far past the range seen a column may go, as a share of that range
+_LEAST_RADIUS = 1.5  # standard deviations
+
+
+@record
+@dataclass(frozen=True)
+class Support:
+    """A point is inside if each column is near the range seen and the whole point is near a landmark.
+
+    The landmarks are data points spread so that all the data lies within half the radius of one.
+    They catch what ranges miss: gaps between clusters, and unseen combinations.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    scale: np.ndarray
+    landmarks: np.ndarray
+    radius: float
+
+    @classmethod
+    def fit(cls, points: np.ndarray) -> Self:
+        low, high = points.min(axis=0), points.max(axis=0)
+        # A column that is nearly always one value has a tiny deviation, and its rare values are not far away.
+        scale = np.maximum(spread(points), (high - low) / 10)
+        sample = points[:: len(points) // _SAMPLE + 1] / scale
+        picked, distance = [], np.full(len(sample), np.inf)
+        for _ in range(_LANDMARKS):
+            picked.append(distance.argmax())
+            distance = np.minimum(distance, np.square(sample - sample[picked[-1]]).sum(axis=1))
+        margin = np.maximum(_MARGIN * (high - low), scale)
+        radius = max(2 * float(np.sqrt(distance.max())), _LEAST_RADIUS)
+        return cls(low - margin, high + margin, scale, sample[np.unique(picked)] * scale, radius)
+
+    def contains(self, points: Tensor) -> Tensor:
+        middle, scale, reach, landmarks, offsets = self._tensors
+        scaled = ((points - middle) / scale).float()
+        # Half the squared distance to a landmark is (|point|² + |landmark|²) / 2 - point · landmark.
+        nearest = 0.5 * scaled.square().sum(dim=1) - torch.addmm(offsets, scaled, landmarks).amax(dim=1)
+        return ((scaled.abs() - reach).amax(dim=1) <= 0) & (nearest <= 0.5 * self.radius**2)
+
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        middle = (self.low + self.high) / 2
+        landmarks = (self.landmarks - middle) / self.scale
+        single = ((self.high - middle) / self.scale, landmarks.T, -0.5 * np.square(landmarks).sum(axis=1))
+        return [torch.tensor(middle), torch.tensor(self.scale), *(torch.tensor(part).float() for part in single)]

@@ -1,0 +1,1 @@
+"""How wrong a model is, and pictures of it."""

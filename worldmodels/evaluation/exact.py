@@ -1,0 +1,115 @@
+"""Score a model against exact dynamics, with the paper's L1 and validity."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tabulate import tabulate
+
+from worldmodels.data import batches
+from worldmodels.data.spaces import require_same_spaces
+from worldmodels.envs.grid import VALID_TOLERANCE
+from worldmodels.evaluation.exact_dynamics import ExactDynamics, exact_dynamics
+from worldmodels.evaluation.report import Report
+from worldmodels.models.world_model import WorldModel
+from worldmodels.scores import l1_distance
+
+_RAW_DRAWS = 200
+_INVALID = -1
+
+
+@dataclass(frozen=True)
+class PairScore:
+    """One (state, action). Next states are numbered by their place among the legal ones."""
+
+    obs: Any
+    action: int
+    true: dict[Hashable, float]
+    learned: dict[Hashable, float]  # shares of all draws, so the invalid ones are missing from the sum
+    l1: float
+    joint_l1: float
+    validity: float
+    raw_validity: float
+    known: bool
+
+
+@dataclass(frozen=True, repr=False)
+class ExactReport(Report):
+    """Means over every state that an episode can go on from, and every action."""
+
+    family: str
+    l1: float  # over next states, among valid draws: 0 to 2
+    joint_l1: float  # over (next state, reward, terminated)
+    worst_l1: float
+    validity: float  # of what the env delivers
+    raw_validity: float  # of the network's own output
+    known: float
+    draws: int
+    pairs: list[PairScore] = field(metadata={"json": False})
+
+    def __str__(self) -> str:
+        rows = [
+            ("L1 over next states (0 to 2)", f"{self.l1:.3f}"),
+            ("L1 with reward and termination", f"{self.joint_l1:.3f}"),
+            ("L1 of the worst pair", f"{self.worst_l1:.3f}"),
+            ("valid draws", f"{self.validity:.1%}"),
+            ("valid raw outputs", f"{self.raw_validity:.1%}"),
+            ("pairs that the model knows", f"{self.known:.1%}"),
+        ]
+        heading = f"{self.family} against exact dynamics: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
+        return f"{heading}\n{tabulate(rows, tablefmt='plain', disable_numparse=True, colalign=('left', 'right'))}"
+
+
+def evaluate_exact(model: WorldModel, env: gym.Env, *, draws: int, rng: np.random.Generator) -> ExactReport:
+    require_same_spaces(model, env, "the model", "the env")
+    truth, model = exact_dynamics(env, rng), model.with_task(unknown="flag")
+    pairs = [_score(model, truth, obs, action, draws, rng) for obs in truth.states for action in truth.actions]
+    means = {
+        name: float(np.mean([getattr(pair, name) for pair in pairs]))
+        for name in ("l1", "joint_l1", "validity", "raw_validity", "known")
+    }
+    return ExactReport(family=model.family, worst_l1=max(pair.l1 for pair in pairs), draws=draws, pairs=pairs, **means)
+
+
+def _score(
+    model: WorldModel, truth: ExactDynamics, obs: Any, action: int, draws: int, rng: np.random.Generator
+) -> PairScore:
+    legal, outcomes = truth.legal_states(obs), truth.outcomes(obs, action)
+    true_next = _match(np.stack([outcome.next_obs for outcome in outcomes]), legal).tolist()
+    true: Counter[Hashable] = Counter()
+    true_joint: Counter[Hashable] = Counter()
+    for state, outcome in zip(true_next, outcomes, strict=True):
+        true.update({state: outcome.probability})
+        true_joint.update({(state, outcome.reward, outcome.terminated): outcome.probability})
+
+    step = np.asarray(obs)[None], np.array([action])
+    drawn = model.sample(*batches.repeat(step, draws), rng)
+    states = np.where(drawn.known, _match(drawn.next_obs, legal), _INVALID)
+    valid = states != _INVALID
+    joint = np.stack([states, drawn.reward, drawn.terminated], axis=1)[valid]
+    counts: Counter[Hashable] = Counter(states[valid].tolist())
+    raw = _match(model.sample_raw(*batches.repeat(step, min(draws, _RAW_DRAWS)), rng), legal)
+    return PairScore(
+        obs=obs,
+        action=action,
+        true=dict(true),
+        learned={state: count / draws for state, count in counts.items()},
+        l1=l1_distance(counts, true),
+        joint_l1=l1_distance(Counter(zip(*joint.T.tolist(), strict=True)), true_joint),
+        validity=float(valid.mean()),
+        raw_validity=float((raw != _INVALID).mean() * drawn.known[0]),
+        known=bool(drawn.known[0]),
+    )
+
+
+def _match(observations: np.ndarray, legal: np.ndarray) -> np.ndarray:
+    """The legal state that each observation is within tolerance of in every pixel, if there is one."""
+    first, inverse = batches.distinct(observations)
+    seen, targets = (batches.flat(array).astype(np.float64) for array in (observations[first], legal))
+    nearest = (seen @ targets.T - 0.5 * np.square(targets).sum(axis=1)).argmax(axis=1)
+    close = np.abs(seen - targets[nearest]).max(axis=1) < VALID_TOLERANCE
+    matched: np.ndarray = np.where(close, nearest, _INVALID)[inverse]
+    return matched

@@ -1,0 +1,1 @@
+"""The model families, their networks and losses, and the one training loop."""

@@ -1,0 +1,200 @@
+"""The generator of every neural family: grid moves, then each column's option, then real values from a mixture.
+
+Each choice depends on those before it, so any joint distribution can be expressed, and no amount of noise
+lands between two outcomes.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from worldmodels.encoding.encoding import Choices, Condition, Signature
+from worldmodels.encoding.moves import Moves
+from worldmodels.models.choosers import Chooser
+from worldmodels.models.layers import Reader, SiteFinder, SiteReader, Sites, Table, mlp, one_hot
+from worldmodels.models.losses import gaussian_log_density
+
+_FORBIDDEN = -1e4  # a logit whose odds are exactly 0 and whose gradients stay finite
+_LEAST_LOG_SCALE, _MOST_LOG_SCALE = math.log(1e-4), math.log(5.0)
+
+
+class Mixture(NamedTuple):
+    log_odds: Tensor  # [N, components]
+    mean: Tensor  # [N, components, reals]
+    log_scale: Tensor
+
+    def log_densities(self, reals: Tensor) -> Tensor:
+        return gaussian_log_density(reals[:, None], self.mean, self.log_scale)
+
+
+class Context(NamedTuple):
+    """A condition as the generator has read it."""
+
+    summary: Tensor  # [B, width]
+    drift: Tensor  # [B, reals], the part of their mean that is linear in the inputs
+    allowed: list[Tensor]
+    sites: Sites | None
+    site_features: Tensor  # [B, S, width]
+
+
+class Path(NamedTuple):
+    """The discrete choices of N outcomes."""
+
+    rows: Tensor  # [N], the condition that each belongs to
+    moves: Tensor  # [N, S], by site
+    picks: list[Tensor]
+
+
+class MoveChooser(nn.Module):
+    """Visits sites in reading order; each one makes a move or passes, knowing the moves before it."""
+
+    def __init__(self, moves: Moves, width: int) -> None:
+        super().__init__()
+        self.finder = SiteFinder(moves)
+        self.reader = SiteReader(self.finder, width)
+        self.body = nn.Sequential(mlp(width, 1 if moves.single else 2), nn.Linear(width, len(moves)))
+        self.said = nn.Embedding(len(moves), width, padding_idx=0)
+        self.earlier = self.finder.offsets.index((0, 0))
+        self.nearby = None if moves.single else Table(self.earlier, moves.tokens + 1, width)
+        written = torch.zeros(len(moves), dtype=torch.long)
+        written[moves.edits[:, 0]] = torch.from_numpy(moves.edits[:, 4] + 1)
+        self.written: Tensor
+        self.register_buffer("written", written, persistent=False)
+        with torch.no_grad():  # most of a busy grid's cells pass
+            self.body[1].bias[0] += 0.0 if moves.single else math.log(len(self.finder.neighbours))
+            self.said.weight *= 0.3
+
+    def log_odds(self, context: Context, rows: Tensor, moves: Tensor) -> Tensor:
+        """[N, S, moves]: each site's odds, given the moves at the sites before it."""
+        assert context.sites is not None
+        allowed = context.sites.allowed
+        if self.nearby is None:  # no move can have come before, so all of a row's outcomes share these
+            return F.log_softmax(self.body(context.site_features).masked_fill(~allowed, _FORBIDDEN), dim=2)[rows]
+        features, sites = context.site_features[rows], context.sites.cells[rows]
+        written = moves.new_zeros(len(rows), len(self.finder.neighbours)).scatter_(1, sites, self.written[moves])
+        nearby = self.nearby(one_hot(self.finder.around(written, sites, 0, self.earlier), self.finder.values))
+        messages = self.messages(features, moves)
+        hidden = features + nearby + messages.cumsum(dim=1) - messages
+        return F.log_softmax(self.body(hidden).masked_fill(~allowed[rows], _FORBIDDEN), dim=2)
+
+    def messages(self, features: Tensor, moves: Tensor) -> Tensor:
+        """What each move tells later choices: which move it was, and where."""
+        messages: Tensor = self.said(moves) * (1 + features)
+        return messages
+
+    def log_prob(self, context: Context, path: Path) -> Tensor:
+        terms = self.log_odds(context, path.rows, path.moves).gather(2, path.moves[..., None])[..., 0]
+        if self.nearby is None:
+            made = path.moves > 0
+            terms = terms * (made.cumsum(dim=1) == made)  # nothing is decided after the one move
+        return terms.sum(dim=1)
+
+    def walk(self, context: Context, choose: Chooser) -> Path:
+        """Skip from move to move, so that the cost follows the number of changes and not of cells."""
+        count, sites = context.site_features.shape[:2]
+        rows = torch.arange(count, device=context.summary.device)
+        order = torch.arange(sites, device=rows.device)
+        moves, cursor = rows.new_zeros(count, sites), torch.zeros_like(rows)
+        kinds = len(self.written) - 1
+        while kinds and len(active := (cursor < sites).nonzero()[:, 0]):
+            log_odds = self.log_odds(context, rows[active], moves[active])
+            ahead = order >= cursor[active, None]
+            passes = log_odds[..., 0] * ahead
+            first_move = (log_odds[..., 1:] + (passes.cumsum(dim=1) - passes)[..., None]).exp() * ahead[..., None]
+            odds = F.pad(log_odds.new_zeros(len(rows), sites * kinds), (0, 1), value=1.0)  # the last option stops
+            odds[active] = torch.cat([first_move.flatten(1), passes.sum(dim=1, keepdim=True).exp()], dim=1)
+            parents, options = choose(odds)
+            rows, site = rows[parents], options // kinds
+            moves = torch.where(order == site[:, None], (options % kinds + 1)[:, None], moves[parents])
+            if self.nearby is None:
+                break
+            cursor = site + 1
+        return Path(rows, moves, [])
+
+
+class Generator(nn.Module):
+    def __init__(self, signature: Signature, *, width: int, depth: int, components: int) -> None:
+        super().__init__()
+        self.changes, self.cells = signature.changes, signature.cells if signature.moves else 0
+        self.components, self.reals = components, len(signature.changes.free)
+        sizes = [len(options) for options in self.changes.choices.values()]
+        self.reader = Reader(signature, width)
+        self.grid = MoveChooser(signature.moves, width) if signature.moves else None
+        self.body = mlp(width, depth - 1) if sizes or self.reals else nn.Identity()
+        self.heads = nn.ModuleList(nn.Linear(width, size) for size in sizes)
+        self.said = nn.ModuleList(nn.Embedding(size, width) for size in sizes[: len(sizes) - (not self.reals)])
+        if self.reals:
+            self.mixture = nn.Linear(width, components * (1 + 2 * self.reals))
+            self.shortcut = nn.Linear(signature.numbers, self.reals, bias=False)
+            nn.init.zeros_(self.shortcut.weight)
+            with torch.no_grad():  # components that start apart can settle on different modes
+                self.mixture.bias[components : components * (1 + self.reals)].normal_(0, float(components > 1))
+
+    def read(self, condition: Condition) -> Context:
+        summary = self.reader(condition)
+        drift = self.shortcut(condition.numbers) if self.reals else summary[:, :0]
+        if self.grid is None:
+            return Context(summary, drift, condition.allowed, None, summary[:, :0, None])
+        sites = self.grid.finder(condition.cells)
+        return Context(summary, drift, condition.allowed, sites, self.grid.reader(sites, summary))
+
+    def walk(self, context: Context, choose: Chooser) -> tuple[Path, Mixture | None]:
+        """Make the discrete choices, and return them with the distribution of the reals that follow each."""
+        if self.grid is None:
+            rows = torch.arange(len(context.summary), device=context.summary.device)
+            path = Path(rows, rows[:, None][:, :0], [])
+        else:
+            path = self.grid.walk(context, choose)
+        hidden = self._after_moves(context, path)
+        for index in range(len(self.heads)):
+            parents, pick = choose(self._option_log_odds(context, path.rows, hidden, index).exp())
+            path = Path(path.rows[parents], path.moves[parents], [*(old[parents] for old in path.picks), pick])
+            hidden = self._after_pick(hidden[parents], index, pick)
+        return path, self._mixture(context, path.rows, hidden)
+
+    def follow(self, context: Context, path: Path) -> tuple[Tensor, Mixture | None]:
+        """The log-probability of given discrete choices, and the distribution of the reals that follow each."""
+        hidden = self._after_moves(context, path)
+        log_prob = hidden.new_zeros(len(hidden)) if self.grid is None else self.grid.log_prob(context, path)
+        for index, pick in enumerate(path.picks):
+            log_prob = log_prob + self._option_log_odds(context, path.rows, hidden, index).gather(1, pick[:, None])[:, 0]
+            hidden = self._after_pick(hidden, index, pick)
+        return log_prob, self._mixture(context, path.rows, hidden)
+
+    def path_of(self, context: Context, choices: Choices) -> Path:
+        rows = torch.arange(len(choices.reals), device=choices.reals.device)
+        moves = choices.moves.long()
+        return Path(rows, moves if context.sites is None else moves.gather(1, context.sites.cells), choices.picks)
+
+    def choices_of(self, context: Context, path: Path, reals: Tensor) -> Choices:
+        moves = path.moves
+        if context.sites is not None:
+            moves = moves.new_zeros(len(moves), self.cells).scatter_(1, context.sites.cells[path.rows], moves)
+        return Choices(moves, path.picks, reals * self.changes.real_mask(path.picks, reals))
+
+    def _after_moves(self, context: Context, path: Path) -> Tensor:
+        hidden = context.summary[path.rows]
+        if self.grid is None or not (self.heads or self.reals):
+            return hidden
+        return hidden + self.grid.messages(context.site_features[path.rows], path.moves).sum(dim=1)
+
+    def _after_pick(self, hidden: Tensor, index: int, pick: Tensor) -> Tensor:
+        return hidden + self.said[index](pick) if index < len(self.said) else hidden
+
+    def _option_log_odds(self, context: Context, rows: Tensor, hidden: Tensor, index: int) -> Tensor:
+        logits = self.heads[index](self.body(hidden))
+        return F.log_softmax(logits.masked_fill(~context.allowed[index][rows], _FORBIDDEN), dim=1)
+
+    def _mixture(self, context: Context, rows: Tensor, hidden: Tensor) -> Mixture | None:
+        if not self.reals:
+            return None
+        size = self.components * self.reals
+        logits, mean, log_scale = self.mixture(self.body(hidden)).split([self.components, size, size], dim=1)
+        shape = (-1, self.components, self.reals)
+        log_scale = _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * log_scale + 1.2)
+        return Mixture(
+            F.log_softmax(logits, dim=1), mean.reshape(shape) + context.drift[rows][:, None], log_scale.reshape(shape)
+        )

@@ -1,0 +1,73 @@
+"""The losses, as pure functions. docs/method.md derives them."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Points [P, D] to scores [P], already conditioned on each pair's (obs, action).
+Score = Callable[[Tensor], Tensor]
+CriticLoss = Callable[[Score, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_TINY = 1e-12
+
+
+def sgan_critic_loss(critic: Score, real: Tensor, fake: Tensor, mix: Tensor, weight: Tensor) -> Tensor:
+    """Mean of |grad critic(x) - (real - fake) / |real - fake||^2 along the segments (Song et al. 2017).
+
+    real, fake: [P, D]. mix: [P] in [0, 1]; 0 picks fake. weight: [P], each pair's share of the data.
+    A pair also counts in proportion to its length, as the paper's T draws make it; equal pairs drop out.
+    """
+    length = (real - fake).norm(dim=1)
+    direction = (real - fake) / length.clamp_min(_TINY)[:, None]
+    return _mean((_slope(critic, real, fake, mix) - direction).square().sum(dim=1), weight * length)
+
+
+def gp_wgan_critic_loss(
+    critic: Score, real: Tensor, fake: Tensor, mix: Tensor, weight: Tensor, *, penalty: float
+) -> Tensor:
+    """Mean of critic(fake) - critic(real) + penalty * (|grad critic(x)| - 1)^2 (Gulrajani et al. 2017).
+
+    The arguments are those of `sgan_critic_loss`.
+    """
+    steepness = (_slope(critic, real, fake, mix).square().sum(dim=1) + _TINY).sqrt()
+    return _mean(critic(fake) - critic(real) + penalty * (steepness - 1).square(), weight)
+
+
+def generator_loss(scores: Tensor, odds: Tensor) -> Tensor:
+    """-E[critic(G)] for each row, with the expectation over branches taken exactly. Both are [B, K]."""
+    return -(odds * scores).sum(dim=1)
+
+
+def squared_error(points: Tensor, odds: Tensor, real: Tensor) -> Tensor:
+    """|E[G] - real|^2 for each row. points: [B, K, D]. odds: [B, K]. real: [B, D]."""
+    return ((odds[..., None] * points).sum(dim=1) - real).square().sum(dim=1)
+
+
+def noise_loss(hidden: Tensor, noise: Tensor) -> Tensor:
+    """Mean of -log(1 + |d sum(hidden) / d noise| / sqrt(N)), which keeps a generator listening to its noise [B, N]."""
+    (slope,) = torch.autograd.grad(hidden.sum(), noise, create_graph=True)
+    return -torch.log1p(slope.norm(dim=1) / math.sqrt(noise.shape[1])).mean()
+
+
+def gaussian_log_density(value: Tensor, mean: Tensor, log_scale: Tensor) -> Tensor:
+    """Elementwise log N(value; mean, exp(log_scale)^2)."""
+    return -0.5 * ((value - mean) / log_scale.exp()).square() - log_scale - 0.5 * math.log(2 * math.pi)
+
+
+def branch_energy(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], real: Tensor) -> Tensor:
+    """The energy score E|G - real| - E|G - G'| / 2 for each row, from two independent (points, odds) sets."""
+    (points, odds), (others, other_odds) = first, second
+    between = torch.cdist(points, others, compute_mode="donot_use_mm_for_euclid_dist")
+    to_real = (odds * (points - real[:, None]).norm(dim=2)).sum(dim=1)
+    return to_real - 0.5 * torch.einsum("bk,bkl,bl->b", odds, between, other_odds)
+
+
+def _slope(critic: Score, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:
+    x = torch.lerp(fake, real, mix[:, None]).detach().requires_grad_()
+    return torch.autograd.grad(critic(x).sum(), x, create_graph=True)[0]  # the slope is itself differentiated
+
+
+def _mean(values: Tensor, weight: Tensor) -> Tensor:
+    return (values * weight).sum() / weight.sum().clamp_min(_TINY)

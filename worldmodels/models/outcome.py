@@ -1,0 +1,33 @@
+"""The seam between a `WorldModel` and the family inside it."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from worldmodels.data.batches import Batch
+
+
+class Outcome(NamedTuple):
+    """One sampled step for each row of a batch. A row's fields belong together."""
+
+    next_obs: Batch
+    reward: np.ndarray
+    terminated: np.ndarray
+    known: np.ndarray  # false where the model has no ground for its prediction
+
+
+class Dynamics(Protocol):
+    """A fitted family. Its inputs have been checked, and its outputs are fresh arrays."""
+
+    @property
+    def family(self) -> str: ...
+
+    @property
+    def has_likelihood(self) -> bool: ...
+
+    def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome: ...
+
+    def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
+        """The next observations as the model itself puts them out, before they are made legal."""
+
+    def log_prob(self, obs: Batch, action: Batch, next_obs: Batch) -> np.ndarray: ...

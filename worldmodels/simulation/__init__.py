@@ -1,0 +1,1 @@
+"""The batched stepper and its three faces: Env, VectorEnv and SB3 VecEnv."""
