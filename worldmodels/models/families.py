@@ -13,11 +13,12 @@ from worldmodels.data import batches
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces, require_same_spaces
 from worldmodels.data.transitions import Transitions
+from worldmodels.models.experience import Experience
 from worldmodels.models.neural import Neural
 from worldmodels.models.neural_fit import NeuralConfig, fit_neural
 from worldmodels.models.outcome import Dynamics
 from worldmodels.models.tabular import Tabular, is_countable
-from worldmodels.models.world_model import Experience, WorldModel, as_model
+from worldmodels.models.world_model import WorldModel, as_model
 
 FAMILIES = ("sgan", "gp-wgan", "deterministic", "tabular", "density")
 _SHAPE_OPTIONS = {"width", "depth", "components", "members", "recipe", "latents", "autoencoder_steps"}
@@ -59,7 +60,7 @@ def fit(
             action_space=data.action_space,
             time_limit=data.time_limit,
             description=data.description,
-            experience=Experience.of(data, np.random.default_rng(sample_seed)),
+            experience=Experience.of(data, np.random.default_rng(sample_seed), previous.experience if previous else None),
             reason=reason,
         )
 

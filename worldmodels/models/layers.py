@@ -10,6 +10,10 @@ from torch.nn import functional as F
 from worldmodels.encoding.encoding import Condition, Signature
 from worldmodels.encoding.moves import Moves
 
+import os
+def K(name, default): return type(default)(os.environ.get(name, default))
+_NEAR, _MIDDLE, _FAR = K('NEAR',0.1), K('MID',2.0), K('FAR',3.0)
+_FEW_VALUES = 10
 _WINDOW_CELLS = {True: 100, False: 25}  # by `Moves.single`: a single move has few sites, so each can see further
 
 
@@ -17,10 +21,14 @@ class Table(nn.Module):
     """A vector for each value of each discrete input, [inputs, values, width].
 
     It starts at zero and training shrinks its vectors, so an input has an effect only where the data shows one.
+    `doubt`, for all inputs or for each, scales how much evidence that takes.
     """
 
-    def __init__(self, inputs: int, values: int, width: int) -> None:
+    doubt: Tensor
+
+    def __init__(self, inputs: int, values: int, width: int, doubt: float | list[float] = 1.0) -> None:
         super().__init__()
+        self.register_buffer("doubt", torch.tensor(doubt).reshape(-1, 1, 1), persistent=False)
         self.weight = nn.Parameter(torch.zeros(inputs, values, width))
 
     def forward(self, one_hot: Tensor) -> Tensor:
@@ -49,8 +57,9 @@ class Reader(nn.Module):
         super().__init__()
         self.tiles = signature.tiles
         self.numbers = nn.Linear(signature.numbers, width)
-        self.tokens = nn.ModuleList(Table(1, values, width) for values in signature.vocabularies)
-        self.cells = Table(signature.cells, signature.tiles, width) if signature.cells else None
+        self.tokens = nn.ModuleList(Table(1, values, width, _NEAR if values <= _FEW_VALUES else 1.0) for values in signature.vocabularies)
+        doubt = _FAR if signature.moves else 1.0  # with moves, sites read the grid and this is only a last resort
+        self.cells = Table(signature.cells, signature.tiles, width, doubt) if signature.cells else None
 
     def forward(self, condition: Condition) -> Tensor:
         hidden: Tensor = self.numbers(condition.numbers)
@@ -80,6 +89,7 @@ class SiteFinder(nn.Module):
         self.values = moves.tokens + 1  # one more for "outside the grid"
         touched = list(dict.fromkeys(map(tuple, moves.edits[:, 1:3].tolist())))
         self.offsets = list(dict.fromkeys([*_window(moves), *touched]))
+        self.near = {*touched, (0, 1), (1, 0), (0, -1), (-1, 0)}
         needs = np.zeros((len(self.offsets), self.values, len(moves)), np.float32)
         effects = np.zeros((len(moves), max(1, len(touched)), moves.tokens), np.float32)
         anchors = np.zeros(moves.tokens, bool)
@@ -118,8 +128,9 @@ class SiteReader(nn.Module):
 
     def __init__(self, finder: SiteFinder, width: int) -> None:
         super().__init__()
-        self.window = Table(len(finder.offsets), finder.values, width)
-        self.position = Table(1, len(finder.neighbours), width)
+        doubt = [_NEAR if offset in finder.near else _MIDDLE for offset in finder.offsets]
+        self.window = Table(len(finder.offsets), finder.values, width, doubt)
+        self.position = Table(1, len(finder.neighbours), width, K('POS',1.0))
 
     def forward(self, sites: Sites, whole: Tensor) -> Tensor:
         hidden: Tensor = self.window(sites.window) + self.position.lookup(sites.cells) + whole[:, None]

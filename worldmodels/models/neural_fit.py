@@ -228,7 +228,8 @@ def _fast_recipe(
         generator_descent=Descent(generator, rate, (K("B1", 0.0), 0.99), pull=pull * K("GPULL", 1.0)),
         critic_descent=Descent(critic, K("CLR", 3.0) * rate, (K("CB1", 0.0), 0.99), pull=pull * K("CPULL", 1.0)),
         rng=rng,
-        entropy=K("ENT", 0.1),
+        entropy=K("ENT", 0.03),
+        boost=K("BOOST", 0.5),
     )
     return objective, steps, batch_size
 

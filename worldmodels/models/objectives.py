@@ -33,7 +33,13 @@ def log_likelihood(generator: Generator, condition: Condition, choices: Choices,
         return log_prob + joint.logsumexp(dim=1)
     shares, spread = joint.detach().softmax(dim=1), mixture.log_scale.detach().exp()
     typical = (mixture.log_odds.detach().exp() * spread.mean(dim=2)).sum(dim=1, keepdim=True)
-    return log_prob + (shares * (typical * mixture.log_odds + (spread * densities).sum(dim=2))).sum(dim=1)
+    log_prob = log_prob + (shares * (typical * mixture.log_odds + (spread * densities).sum(dim=2))).sum(dim=1)
+    odds = mixture.log_odds.exp()[..., None]
+    mean = (odds * mixture.mean).sum(dim=1)
+    variance = (odds * ((2 * mixture.log_scale).exp() + (mixture.mean - mean[:, None]).square())).sum(dim=1)
+    overall = losses.gaussian_log_density(choices.reals, mean, 0.5 * variance.log())
+    import os
+    return log_prob + float(os.environ.get("DS",1))*(variance.detach().sqrt() * overall * generator.changes.real_mask(choices.picks, log_prob)).sum(dim=1)
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ class Adversarial:
     rng: torch.Generator
     critic_steps: int = 1  # batches that the critic sees for each that the generator does
     entropy: float = 0.0  # the starting weight of a bonus that keeps rare branches alive
+    boost: float = 0.0  # at the start, a branch's gradient goes with odds ** (1 - boost), so rare ones get more
     delta: float | None = None  # draw the paper's T points on each segment, this far apart, instead of one
     steps_taken: int = 0
 
@@ -87,8 +94,10 @@ class Adversarial:
         if generator_moves:
             owners = torch.arange(len(weight), device=weight.device).repeat_interleave(proposal.odds.shape[1])
             scores = self.critic(proposal.view, owners)(proposal.points.flatten(0, 1)).view_as(proposal.odds)
-            bonus = self.entropy * max(0.0, 1 - 2 * progress) * proposal.entropy
-            loss = (losses.generator_loss(scores, proposal.odds) - bonus) @ weight + proposal.penalty
+            early = max(0.0, 1 - progress / 0.75)
+            odds = proposal.odds * proposal.odds.detach().clamp_min(1e-6) ** (-self.boost * early)
+            loss = losses.generator_loss(scores, odds / odds.sum(dim=1, keepdim=True))
+            loss = (loss - self.entropy * early * proposal.entropy) @ weight + proposal.penalty
             self.generator_descent.step(loss, progress)
 
     def score(self, network: nn.Module, rows: Any) -> Tensor:

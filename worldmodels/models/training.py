@@ -16,6 +16,7 @@ from worldmodels.models.layers import Table
 
 _CHECKS = 12
 _SCORED_ROWS = 4096
+_STRONGEST_PULL = 0.5  # Adam's steps never exceed about 1, so a stronger pull would silence real inputs too
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ class Descent:
     ) -> None:
         self.parameters = list(module.parameters())
         self.optimiser = torch.optim.Adam(self.parameters, rate, betas, fused=True)
-        self.tables = [table.weight for table in module.modules() if isinstance(table, Table)]
+        self.tables = [table for table in module.modules() if isinstance(table, Table)]
         self.rate, self.pull, self.decay = rate, pull, decay
 
     def step(self, loss: Tensor, progress: float) -> None:
@@ -75,9 +76,10 @@ class Descent:
         loss.backward(inputs=self.parameters)
         self.optimiser.step()
         with torch.no_grad():
-            for weight in self.tables if self.pull else ():
-                size = weight.norm(dim=2, keepdim=True) / math.sqrt(weight.shape[2])
-                weight *= (1 - rate * self.pull / size.clamp_min(1e-12)).clamp_min(0)
+            for table in self.tables if self.pull else ():
+                size = table.weight.norm(dim=2, keepdim=True) / math.sqrt(table.weight.shape[2])
+                pull = (self.pull * table.doubt).clamp_max(_STRONGEST_PULL)
+                table.weight.mul_((1 - rate * pull / size.clamp_min(1e-12)).clamp_min(0))
 
 
 class Objective(Protocol):

@@ -13,7 +13,8 @@ import numpy as np
 from worldmodels.data import batches, container
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import as_batch
-from worldmodels.data.transitions import Description, Transitions
+from worldmodels.data.transitions import Description
+from worldmodels.models.experience import Experience
 from worldmodels.models.neural import Neural
 from worldmodels.models.outcome import Dynamics, Outcome
 from worldmodels.models.tabular import Tabular
@@ -23,47 +24,10 @@ __all__ = ["Outcome", "UnknownStateError", "WorldModel", "as_model", "load_model
 StepFunction = Callable[[Batch, Batch, Batch], Any]
 UnknownRule = Literal["pessimistic", "flag", "raise"]
 
-_MOST_STARTS, _MOST_EXAMPLES, _SAMPLE_BYTES = 4096, 1024, 8 << 20
 
 
 class UnknownStateError(RuntimeError):
     """A step that the model has no ground for, under `unknown="raise"`."""
-
-
-@container.record
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Experience:
-    """What a model keeps of its data, besides the dynamics."""
-
-    starts: Batch
-    start_counts: np.ndarray
-    examples: tuple[Batch, Batch, Batch]  # some (obs, action, next_obs), to find how low a new reward function goes
-    lowest_reward: float
-    transitions: int
-    rewarded: int  # the steps whose reward was not the commonest one
-    terminations: int
-    action_counts: np.ndarray  # for Discrete actions; else empty
-
-    @classmethod
-    def of(cls, data: Transitions, rng: np.random.Generator) -> Self:
-        def some(rows: np.ndarray, most: int) -> np.ndarray:
-            most = min(most, max(64, _SAMPLE_BYTES * most // _MOST_STARTS // batches.row_bytes(data.obs)))
-            return rows if len(rows) <= most else np.sort(rng.choice(rows, most, replace=False))
-
-        rows = np.flatnonzero(data.is_start if data.is_start.any() else np.diff(data.episode, prepend=-1))
-        first, inverse = batches.distinct(batches.take(data.obs, rows))
-        kept, space = some(np.arange(len(first)), _MOST_STARTS), data.action_space
-        is_discrete = isinstance(space, gym.spaces.Discrete)
-        return cls(
-            starts=batches.take(data.obs, rows[first[kept]]),
-            start_counts=np.bincount(inverse)[kept],
-            examples=batches.take((data.obs, data.action, data.next_obs), some(np.arange(len(data)), _MOST_EXAMPLES)),
-            lowest_reward=float(data.reward.min()),
-            transitions=len(data),
-            rewarded=len(data) - int(np.unique(data.reward, return_counts=True)[1].max()),
-            terminations=int(data.terminated.sum()),
-            action_counts=np.bincount(data.action - space.start, minlength=space.n) if is_discrete else np.empty(0),  # type: ignore[attr-defined]
-        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

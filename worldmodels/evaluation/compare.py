@@ -1,0 +1,117 @@
+"""A policy's imagined return beside its real one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tabulate import tabulate
+
+from worldmodels.data import batches
+from worldmodels.data.collect import opened, time_limit_of
+from worldmodels.data.policies import BatchPolicy, batch_policy
+from worldmodels.data.randomness import seeded_globals, spawn_seeds
+from worldmodels.data.spaces import as_batch, one_row, require_same_spaces, single
+from worldmodels.evaluation.report import Report
+from worldmodels.models.training import one_thread
+from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.scores import Estimate, estimate_mean
+from worldmodels.simulation.adapters import for_raw_spaces
+from worldmodels.simulation.stepper import Stepper
+
+DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Report):
+    """Undiscounted returns, with 95% confidence intervals."""
+
+    imagined: Estimate
+    real: Estimate
+    imagined_length: float
+    real_length: float
+    unknown_steps: float  # the share of imagined steps that the model had no ground for
+    episodes: int
+
+    def __str__(self) -> str:
+        rows = [
+            ("imagined", str(self.imagined), f"{self.imagined_length:.1f}"),
+            ("real", str(self.real), f"{self.real_length:.1f}"),
+        ]
+        table = tabulate(rows, [f"{self.episodes:,} episodes", "return (95% interval)", "length"], disable_numparse=True)
+        note = f"\n{self.unknown_steps:.2%} of imagined steps were outside the data." if self.unknown_steps else ""
+        return table + note
+
+
+def compare(
+    policy: Any,
+    model: WorldModel | str | Path,
+    real: str | gym.Env,
+    *,
+    episodes: int = 100,
+    seed: int | None = 0,
+    deterministic: bool = True,
+) -> Comparison:
+    """Run `policy` in the model and in the real env, under the same time limit and the model's task, if it has one."""
+    if episodes < 2:
+        raise ValueError(f"A confidence interval needs at least 2 episodes, got {episodes}.")
+    model = as_model(model)
+    model_seed, env_seed, action_seed, policy_seed = spawn_seeds(seed, 4)
+    with opened(real) as env, seeded_globals(policy_seed), one_thread():
+        if not isinstance(env, gym.Env):
+            raise TypeError("compare needs a single env or its id, not a vector env.")
+        require_same_spaces(model, env, "the model", "the real env")
+        limit = time_limit_of(env) or model.time_limit or DEFAULT_TIME_LIMIT
+        act = policy_for(policy, model, seed=action_seed, deterministic=deterministic)
+        imagined, steps, unknown = imagined_returns(act, model, episodes, limit, np.random.default_rng(model_seed))
+        returns, lengths = real_returns(act, env, episodes, limit, env_seed, task=model)
+    return Comparison(
+        estimate_mean(imagined), estimate_mean(returns), steps / episodes, float(lengths.mean()), unknown / steps, episodes
+    )
+
+
+def policy_for(policy: Any, env: Any, *, seed: int, deterministic: bool = True) -> BatchPolicy:
+    """Any policy as a batched function over the spaces of `env`, which may be a model."""
+    raw = for_raw_spaces(policy, env)
+    return batch_policy(raw, env.observation_space, env.action_space, seed=seed, deterministic=deterministic)
+
+
+def imagined_returns(
+    act: BatchPolicy, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
+) -> tuple[np.ndarray, int, int]:
+    """Each episode's return, the number of steps, and how many of those were unknown. Episodes run side by side."""
+    stepper = Stepper(model, episodes, max_episode_steps=limit)
+    stepper.reset(rng)
+    returns, live, unknown = np.zeros(episodes), np.ones(episodes, bool), 0
+    action = act(stepper.obs)
+    while True:
+        outcome, truncated = stepper.step(action, rng, live)
+        returns[live] += outcome.reward
+        unknown += int((~outcome.known).sum())
+        live[live] = ~(outcome.terminated | truncated)
+        if not live.any():
+            return returns, int(stepper.elapsed.sum()), unknown
+        action = batches.copy(action)
+        batches.put(action, live, act(batches.take(stepper.obs, live)))
+
+
+def real_returns(
+    act: BatchPolicy, env: gym.Env, episodes: int, limit: int, seed: int, *, task: WorldModel | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each episode's return and length. A `task`'s own reward and termination functions replace the env's."""
+
+    def as_row(obs: Any) -> Any:
+        return batches.copy(as_batch(env.observation_space, one_row(env.observation_space, obs), "obs", bounded=False))
+
+    returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+    for episode in range(episodes):
+        obs, ended = as_row(env.reset(seed=None if episode else seed)[0]), False
+        while not ended and lengths[episode] < limit:
+            action = act(obs)
+            next_obs, reward, terminated, truncated, _ = env.step(single(env.action_space, action))
+            step = obs, action, (obs := as_row(next_obs))
+            returns[episode] += task.reward_fn(*step)[0] if task and task.reward_fn else reward
+            lengths[episode] += 1
+            ended = terminated or truncated or bool(task and task.termination_fn and task.termination_fn(*step)[0])
+    return returns, lengths

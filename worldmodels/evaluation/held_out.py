@@ -1,0 +1,201 @@
+"""Score a model on transitions that it has not seen, for envs whose dynamics nobody knows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from tabulate import tabulate
+
+from worldmodels.data import batches
+from worldmodels.data.spaces import require_same_spaces
+from worldmodels.data.transitions import Transitions
+from worldmodels.evaluation.features import Features, column_names
+from worldmodels.evaluation.report import Report
+from worldmodels.models.world_model import WorldModel
+from worldmodels.scores import distance_from_uniform, energy_score, rank_of_truth
+
+HORIZONS = (1, 2, 5, 10, 20, 50)
+CALIBRATION_BINS = 10
+_ROWS, _DRIFT_ROWS, _DRIFT_DRAWS, _VALUES_A_PASS = 2000, 200, 4, 1 << 22
+_FEW = 30  # fewer events than this are too few to learn from, or to score on
+
+
+class Versus(NamedTuple):
+    """A score beside that of "nothing changes": the state stays, the reward is the usual one, and nothing ends."""
+
+    model: float
+    baseline: float
+
+
+@dataclass(frozen=True, repr=False)
+class HeldOutReport(Report):
+    """Lower is better throughout, except for likelihood and coverage. docs/evaluation.md defines each score."""
+
+    family: str
+    rows: int
+    energy: Versus
+    log_likelihood: float | None  # mean over the steps that the model holds possible
+    impossible: float | None  # the share of steps to which it gives no chance
+    calibration: Versus
+    rank_histogram: list[float]
+    reward_error: Versus
+    termination_error: Versus
+    drift: dict[int, Versus]  # the energy score after that many steps
+    columns: dict[str, Versus]  # the energy score of each named column, in its own units
+    state_coverage: float
+    action_coverage: float
+    reward_coverage: float
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        scores = {
+            "energy score": self.energy,
+            "calibration error": self.calibration,
+            "reward error": self.reward_error,
+            "termination error": self.termination_error,
+            **{f"drift after {steps} step{'s' * (steps > 1)}": score for steps, score in self.drift.items()},
+            **{f"error in {name}": score for name, score in self.columns.items()},
+        }
+        rows = [(name, f"{score.model:.4g}", f"{score.baseline:.4g}") for name, score in scores.items()]
+        if self.log_likelihood is not None:
+            rows.insert(1, ("log-likelihood", f"{self.log_likelihood:.4g}", ""))
+        coverage = {"states": self.state_coverage, "actions": self.action_coverage, "rewards": self.reward_coverage}
+        rows += [(f"{name} covered", f"{share:.2%}", "") for name, share in coverage.items()]
+        headers = [f"{self.rows:,} held-out steps", self.family, "nothing changes"]
+        table = tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
+        return "\n".join([table, *([f"Warning: {text}." for text in self.warnings] or ["No warnings."])])
+
+
+def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: np.random.Generator) -> HeldOutReport:
+    if not len(data):
+        raise ValueError("The held-out data is empty. Hold some out with data.split(0.1).")
+    require_same_spaces(model, data, "the model", "the held-out data")
+    if model.description.labels != data.description.labels:
+        raise ValueError("The model and the data give their text labels different codes. Split one table instead.")
+    model = model.with_task(unknown="flag")
+    rows = data[np.sort(rng.permutation(len(data))[:_ROWS])]
+    features = Features(rows)
+    usual_reward = float(np.median(rows.reward))
+    scores: dict[str, list[np.ndarray]] = {}
+    step = max(1, _VALUES_A_PASS // (draws * features.size))
+    for start in range(0, len(rows), step):
+        for name, values in _one_step(model, rows[start : start + step], features, draws, usual_reward, rng).items():
+            scores.setdefault(name, []).append(values)
+    each = {name: np.concatenate(parts) for name, parts in scores.items()}
+
+    def versus(name: str) -> Versus:
+        return Versus(float(each[name].mean()), float(each[f"{name} baseline"].mean()))
+
+    log_prob = model.log_prob(rows.obs, rows.action, rows.next_obs) if model.dynamics.has_likelihood else None
+    possible = None if log_prob is None else log_prob[np.isfinite(log_prob)]
+    names, experience = column_names(data), model.experience
+    by_column = zip(names, each["columns"].mean(axis=0), each["columns baseline"].mean(axis=0), strict=True)
+    values = {
+        "energy": versus("energy"),
+        "calibration": Versus(distance_from_uniform(each["ranks"]), distance_from_uniform(each["ranks baseline"])),
+        "impossible": None if possible is None else 1 - len(possible) / len(rows),
+        "state_coverage": float(each["known"].mean()),
+    }
+    return HeldOutReport(
+        family=model.family,
+        rows=len(rows),
+        log_likelihood=float(possible.mean()) if possible is not None and len(possible) else None,
+        rank_histogram=(np.histogram(each["ranks"], CALIBRATION_BINS, (0, 1))[0] / each["ranks"].size).tolist(),
+        reward_error=versus("reward"),
+        termination_error=versus("termination"),
+        drift=_drift(model, data, features, rng),
+        columns={name: Versus(float(ours), float(still)) for name, ours, still in by_column},
+        action_coverage=experience.action_coverage,
+        reward_coverage=float(np.mean((data.reward >= experience.lowest_reward) & (data.reward <= experience.highest_reward))),
+        warnings=_warnings(model, len(rows), **values),  # type: ignore[arg-type]
+        **values,  # type: ignore[arg-type]
+    )
+
+
+def _one_step(
+    model: WorldModel, rows: Transitions, features: Features, draws: int, usual_reward: float, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Each row's scores, for the model and the baseline."""
+    outcome = model.sample_unchecked(*batches.repeat((rows.obs, rows.action), draws), rng)
+    drawn = features(outcome.next_obs).reshape(len(rows), draws, -1)
+    real, still = features(rows.next_obs), features(rows.obs)
+    # Ranks are taken along random directions, which tests the joint distribution and works for any space.
+    directions = rng.standard_normal((features.size, 4))
+    jitter = rng.random((len(rows), 4))
+    along = [np.round((values - still[:, None]) @ directions, 9) for values in (drawn, real[:, None], still[:, None])]
+    ends = outcome.terminated.reshape(len(rows), draws)
+    named = len(column_names(rows))
+    columns = [batches.as_matrix(b)[:, :named] for b in (outcome.next_obs, rows.next_obs, rows.obs)]
+    per_column = columns[0].reshape(len(rows), draws, named).swapaxes(1, 2).reshape(-1, draws, 1)
+    return {
+        "energy": energy_score(drawn, real),
+        "energy baseline": np.linalg.norm(real - still, axis=1),
+        "ranks": rank_of_truth(along[0], along[1][:, 0], jitter),
+        "ranks baseline": rank_of_truth(along[2].repeat(draws, axis=1), along[1][:, 0], jitter),
+        "reward": energy_score(outcome.reward.reshape(len(rows), draws, 1), rows.reward[:, None]),
+        "reward baseline": np.abs(rows.reward - usual_reward),
+        "termination": energy_score(ends[..., None].astype(float), rows.terminated[:, None].astype(float)),
+        "termination baseline": rows.terminated.astype(float),
+        "columns": energy_score(per_column, columns[1].reshape(-1, 1)).reshape(len(rows), named),
+        "columns baseline": np.abs(columns[1] - columns[2]),
+        "known": outcome.known[::draws],
+    }
+
+
+def _drift(model: WorldModel, data: Transitions, features: Features, rng: np.random.Generator) -> dict[int, Versus]:
+    """Replay logged actions from logged states, and compare where the model and the log have got to.
+
+    An ended episode stays at its last state on both sides. Scoring only the survivors would reward a model for
+    ignoring the ways to end.
+    """
+    last = np.searchsorted(data.episode, data.episode, side="right") - 1
+    starts = np.sort(rng.permutation(len(data))[:_DRIFT_ROWS])
+    origin = features(batches.take(data.obs, starts))
+    rows = starts.repeat(_DRIFT_DRAWS)
+    obs, running = batches.take(data.obs, rows), np.ones(len(rows), bool)
+    drift = {}
+    for steps in range(1, min(HORIZONS[-1], int((last[starts] - starts).max()) + 1) + 1):
+        reached = np.minimum(rows + steps - 1, last[rows])
+        if running.any():
+            outcome = model.sample_unchecked(*batches.take((obs, batches.take(data.action, reached)), running), rng)
+            batches.put(obs, running, outcome.next_obs)
+            running[running] = ~outcome.terminated
+        scored = ((rows + steps - 1 == reached) | data.terminated[reached])[::_DRIFT_DRAWS]
+        if steps in HORIZONS and scored.any():
+            real = features(batches.take(data.next_obs, reached[::_DRIFT_DRAWS]))
+            ours = energy_score(features(obs).reshape(len(starts), _DRIFT_DRAWS, -1), real)
+            drift[steps] = Versus(float(ours[scored].mean()), float(np.linalg.norm(real - origin, axis=1)[scored].mean()))
+    return drift
+
+
+def _warnings(
+    model: WorldModel, rows: int, *, energy: Versus, calibration: Versus, impossible: float | None, state_coverage: float
+) -> list[str]:
+    experience, space = model.experience, model.action_space
+    warnings = []
+    if rows < 100:
+        warnings.append(f"only {rows} held-out steps, too few to score the model")
+    for count, what in ((experience.rewarded, "rewarded step"), (experience.terminations, "termination")):
+        if 0 < count < _FEW:
+            warnings.append(f"only {count} {what}{'s' * (count > 1)} in the training data")
+    if experience.lowest_reward == experience.highest_reward == 0:
+        warnings.append("no rewarded steps in the training data; collect with a better policy, or use with_task")
+    if isinstance(space, gym.spaces.Discrete):
+        labels = next((model.description.labels.get(name) for name in model.description.action_names), None)
+        for index in np.flatnonzero(experience.action_counts < _FEW)[:10].tolist():
+            count = experience.action_counts[index]
+            name = repr(labels[index]) if labels else space.start + index
+            warnings.append(f"action {name} {f'tried only {count} times' if count else 'never tried'}")
+    elif experience.action_coverage < 0.8:
+        warnings.append(f"the actions tried span only {experience.action_coverage:.0%} of their range")
+    if state_coverage < 0.99:
+        warnings.append(f"{1 - state_coverage:.1%} of held-out steps start where the model has no data")
+    if impossible and impossible > 0.01:
+        warnings.append(f"{impossible:.1%} of held-out steps are impossible according to the model")
+    if energy.model >= energy.baseline > 0:
+        warnings.append("the model predicts no better than 'nothing changes'")
+    # A model that is nearly exact ranks the truth oddly, and nobody need care.
+    if calibration.model > 0.1 + 1.4 / np.sqrt(rows) and energy.model > 0.02 * energy.baseline:
+        warnings.append("the model's spread does not match the data's; its draws are too alike, too wide or off centre")
+    return warnings

@@ -1,0 +1,96 @@
+"""Real and imagined episodes side by side: a GIF of pictures, a plot of anything else."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+from worldmodels.data.container import atomic_path
+from worldmodels.data.policies import BatchPolicy
+from worldmodels.data.randomness import seeded_globals, spawn_seeds
+from worldmodels.data.spaces import as_batch, one_row, require_same_spaces, single
+from worldmodels.evaluation.compare import policy_for
+from worldmodels.evaluation.features import column_names
+from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
+from worldmodels.models.world_model import WorldModel
+from worldmodels.simulation.env import LearnedTransitionEnv
+from worldmodels.simulation.pictures import is_picture, to_rgb
+
+_PANEL, _MARGIN, _CAPTION = 160, 6, 18
+
+
+def side_by_side(
+    model: WorldModel, real: gym.Env, *, policy: Any = None, imagined: int = 3, steps: int = 100, seed: int | None = 0
+) -> list[Batch]:
+    """The observations of one real episode, then of `imagined` ones from its start. Random actions are shared."""
+    require_same_spaces(model, real, "the model", "the real env")
+    action_seed, *env_seeds = spawn_seeds(seed, imagined + 2)
+    episodes: list[Batch] = []
+    for env, env_seed in zip([real, *[LearnedTransitionEnv(model)] * imagined], env_seeds, strict=True):
+        options = {"obs": single(model.observation_space, episodes[0])} if episodes else None
+        with seeded_globals(action_seed):
+            act = policy_for(policy, model, seed=action_seed)
+            episodes.append(_play(env, env.reset(seed=env_seed, options=options)[0], act, steps))
+    return episodes
+
+
+def default_suffix(model: WorldModel) -> str:
+    return ".gif" if is_picture(model.observation_space) else ".png"
+
+
+def save_rollouts(episodes: list[Batch], model: WorldModel, path: str | Path, *, real_label: str = "real") -> None:
+    """A GIF if `path` ends in .gif, else a plot of each number against time."""
+    if Path(path).suffix.lower() != ".gif":
+        save_figure(_plot(episodes, model), path)
+        return
+    if not is_picture(model.observation_space):
+        raise ValueError(f"These observations are not pictures, so {path} cannot be a GIF. Name a .png file.")
+    frames = [_frame(episodes, step, model, real_label) for step in range(max(map(len, episodes)))]
+    with atomic_path(path) as scratch:
+        frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=200, loop=0)
+
+
+def _play(env: gym.Env, obs: Any, act: BatchPolicy, steps: int) -> Batch:
+    seen, ended = [], False
+    while True:
+        row = as_batch(env.observation_space, one_row(env.observation_space, obs), "obs", bounded=False)
+        seen.append(batches.copy(row))
+        if ended or len(seen) > steps:
+            return batches.concatenate(seen)
+        obs, _, terminated, truncated, _ = env.step(single(env.action_space, act(row)))
+        ended = terminated or truncated
+
+
+def _frame(episodes: list[np.ndarray], step: int, model: WorldModel, real_label: str) -> Image.Image:
+    pictures = [Image.fromarray(to_rgb(episode[min(step, len(episode) - 1)], model)) for episode in episodes]
+    zoom = max(1, _PANEL // pictures[0].width)
+    width, height = zoom * pictures[0].width, zoom * pictures[0].height
+    frame = Image.new("RGB", (len(pictures) * (width + _MARGIN) + _MARGIN, height + _CAPTION + _MARGIN), "white")
+    for index, (picture, episode) in enumerate(zip(pictures, episodes, strict=True)):
+        left = _MARGIN + index * (width + _MARGIN)
+        frame.paste(picture.resize((width, height), Image.Resampling.NEAREST), (left, _CAPTION))
+        state = f"step {step}" if step < len(episode) - 1 else "ended"
+        ImageDraw.Draw(frame).text((left, 3), f"{'imagined' if index else real_label}, {state}", fill="black")
+    return frame
+
+
+def _plot(episodes: list[Batch], model: WorldModel) -> Figure:
+    series = [batches.as_matrix(episode) for episode in episodes]
+    names = column_names(model)
+    # With too many numbers to name, show those that move the most.
+    shown = list(range(len(names))) or np.argsort(-np.concatenate(series).std(axis=0))[:6].tolist()
+    figure = Figure(figsize=(8, 1.2 + 1.5 * len(shown)), layout="constrained")
+    axes = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]
+    for ax, column in zip(axes, shown, strict=True):
+        for index, values in enumerate(series[1:]):
+            ax.plot(values[:, column], color=MODEL_COLOUR, alpha=0.7, linewidth=1, label=None if index else "imagined")
+        ax.plot(series[0][:, column], "--", color=REAL_COLOUR, linewidth=2, label="real")
+        ax.set_ylabel(plain(names[column]) if names else f"value {column}")
+    axes[0].legend()
+    axes[-1].set_xlabel("step")
+    return figure

@@ -1,0 +1,28 @@
+"""Observations as RGB pictures."""
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.encoding.tiles import as_pictures
+from worldmodels.models.world_model import WorldModel
+
+_PALETTE = np.array([(1, 1, 1), (0.3, 0.5, 0.9), (0.9, 0.5, 0.1), (0.2, 0.7, 0.3), (0.8, 0.2, 0.3), (0.6, 0.4, 0.8)])
+
+
+def is_picture(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) and len(space.shape) in (2, 3)
+
+
+def to_rgb(obs: np.ndarray, model: WorldModel) -> np.ndarray:
+    """One picture as uint8 (height, width, 3). A stack shows its newest frame; unusual channels get a colour each."""
+    picture = as_pictures(obs[None])[0].astype(np.float64)
+    if model.description.frames:
+        picture = picture[..., -1:]
+    seen = model.experience.examples[0]
+    low, high = min(0.0, float(seen.min())), float(seen.max())
+    high = 255.0 if seen.dtype == np.uint8 and high > 32 else high if high > 1 or high <= 0 else 1.0
+    picture = (picture - low) / (high - low or 1.0)
+    if picture.shape[2] != 3:
+        palette = np.resize(_PALETTE, (picture.shape[2], 3))
+        picture = (picture[..., None] * palette).max(axis=2)
+    return np.rint(255 * picture.clip(0, 1)).astype(np.uint8)  # type: ignore[no-any-return]

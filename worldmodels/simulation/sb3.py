@@ -1,0 +1,95 @@
+"""A model as a Stable-Baselines3 `VecEnv`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+from worldmodels.data import batches
+from worldmodels.data.randomness import spawn_seeds
+from worldmodels.models.world_model import WorldModel
+from worldmodels.simulation.adapters import ActionAdapter, ObservationAdapter
+from worldmodels.simulation.stepper import RenderFunction, StartFunction, Stepper
+
+
+def make_sb3_env(
+    model: WorldModel | str | Path,
+    n_envs: int = 1,
+    *,
+    seed: int | None = None,
+    max_episode_steps: int | None = None,
+    start_fn: StartFunction | None = None,
+    render_mode: str | None = None,
+    render_fn: RenderFunction | None = None,
+) -> VecEnv:
+    """A monitored `VecEnv` of `n_envs` copies that cost one model call a step.
+
+    Spaces that SB3 does not take are flattened; `RawAgent` then runs the trained agent in the real env.
+    `start_fn(count, rng)` may give a batch of observations to start episodes from.
+    """
+    stepper = Stepper(
+        model, n_envs, max_episode_steps=max_episode_steps, render_mode=render_mode, render_fn=render_fn, start_fn=start_fn
+    )
+    env = LearnedVecEnv(stepper, render_mode)
+    env.seed(seed)
+    return VecMonitor(env)
+
+
+class LearnedVecEnv(VecEnv):
+    def __init__(self, stepper: Stepper, render_mode: str | None) -> None:
+        self.stepper, self.render_mode = stepper, render_mode
+        self._observations = ObservationAdapter(copy.deepcopy(stepper.model.observation_space))
+        self._actions = ActionAdapter(copy.deepcopy(stepper.model.action_space))
+        self._rng = np.random.default_rng()
+        self._pending: Any = None
+        super().__init__(stepper.count, self._observations.space, self._actions.space)
+
+    def seed(self, seed: int | None = None) -> list[int | None]:
+        # SB3 gives its action space the same seed, and one stream would tie the env's luck to the random action.
+        self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
+        return [seed] * self.num_envs
+
+    def reset(self) -> Any:
+        self.stepper.reset(self._rng)
+        for row, options in enumerate(self._options):
+            if "obs" in options:
+                self.stepper.reset(self._rng, np.arange(self.num_envs) == row, start=options["obs"])
+        self._reset_options()
+        return self._observations(batches.copy(self.stepper.obs))
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._pending = actions
+
+    def step_wait(self) -> Any:
+        (obs, reward, terminated, known), truncated = self.stepper.step(self._actions(self._pending), self._rng)
+        ended = terminated | truncated
+        infos: list[dict[str, Any]] = [{"known": flag, "TimeLimit.truncated": False} for flag in known.tolist()]
+        if ended.any():
+            finals = self._observations(batches.take(obs, ended))
+            for place, row in enumerate(np.flatnonzero(ended).tolist()):
+                infos[row]["terminal_observation"] = batches.take(finals, place)
+                infos[row]["TimeLimit.truncated"] = not terminated[row]
+            self.stepper.reset(self._rng, ended)
+            batches.put(obs, ended, batches.take(self.stepper.obs, ended))
+        return self._observations(obs), reward.astype(np.float32), ended, infos
+
+    def get_images(self) -> list[np.ndarray | None]:
+        return [self.stepper.render(row) for row in range(self.num_envs)]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [getattr(self, attr_name) for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        setattr(self, attr_name, value)
+
+    def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
+        raise AttributeError(f"A learned VecEnv has no separate envs to call {method_name!r} on. Use model.with_task.")
+
+    def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: Any = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def close(self) -> None:
+        """There is nothing to release."""

@@ -1,0 +1,81 @@
+"""A model as a `gymnasium.vector.VectorEnv`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from worldmodels.data import batches
+from worldmodels.data.spaces import single
+from worldmodels.models.world_model import WorldModel
+from worldmodels.simulation.stepper import RENDER_MODES, RenderFunction, Stepper
+
+
+class LearnedTransitionVectorEnv(VectorEnv):
+    """`num_envs` copies of `LearnedTransitionEnv` that cost one model call a step, under any autoreset mode."""
+
+    metadata = {"render_modes": RENDER_MODES, "render_fps": 4, "autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: WorldModel | str | Path,
+        num_envs: int,
+        *,
+        render_mode: str | None = None,
+        render_fn: RenderFunction | None = None,
+        max_episode_steps: int | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    ) -> None:
+        self._stepper = Stepper(
+            model, num_envs, max_episode_steps=max_episode_steps, render_mode=render_mode, render_fn=render_fn
+        )
+        self.model, self.num_envs, self.render_mode = self._stepper.model, num_envs, render_mode
+        self.max_episode_steps, self.autoreset_mode = self._stepper.time_limit, AutoresetMode(autoreset_mode)
+        self.metadata = {**self.metadata, "autoreset_mode": self.autoreset_mode}
+        self.single_observation_space = copy.deepcopy(self.model.observation_space)
+        self.single_action_space = copy.deepcopy(self.model.action_space)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self._ended = np.zeros(num_envs, bool)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        rows = (options or {}).get("reset_mask")
+        self._stepper.reset(self.np_random, rows, start=(options or {}).get("obs"))
+        self._ended[... if rows is None else rows] = False
+        return batches.copy(self._stepper.obs), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        stepper, waiting = self._stepper, self._ended
+        if not waiting.any():
+            (obs, reward, terminated, known), truncated = stepper.step(actions, self.np_random)
+        elif self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError("Some copies have ended. Call reset(options={'reset_mask': terminated | truncated}).")
+        else:
+            reward, known = np.zeros(self.num_envs), np.ones(self.num_envs, bool)
+            terminated, truncated = np.zeros((2, self.num_envs), bool)
+            if not waiting.all():
+                live = ~waiting
+                (_, reward[live], terminated[live], known[live]), truncated[live] = stepper.step(
+                    actions, self.np_random, live
+                )
+            stepper.reset(self.np_random, waiting)
+            obs = batches.copy(stepper.obs)
+        ended = terminated | truncated
+        info: dict[str, Any] = {"known": known, "_known": np.ones(self.num_envs, bool)}
+        if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+            self._ended = ended
+        elif ended.any():
+            info |= {"final_obs": np.full(self.num_envs, None), "_final_obs": ended}
+            info |= {"final_info": {"known": known.copy(), "_known": ended.copy()}, "_final_info": ended.copy()}
+            for row in np.flatnonzero(ended).tolist():
+                info["final_obs"][row] = single(self.single_observation_space, obs, row)
+            stepper.reset(self.np_random, ended)
+            obs = batches.copy(stepper.obs)
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        return None if self.render_mode is None else tuple(map(self._stepper.render, range(self.num_envs)))
