@@ -67,6 +67,7 @@ def __dir__() -> list[str]:
 def _register() -> None:
     for name in ("Grid1D", "Grid2D", "Grid2DObstacle", "Grid2DRandomBackground"):
         gymnasium.register(f"SGAN{name}-v0", f"worldmodels.envs.grid:{name}", max_episode_steps=100)
+    gymnasium.register("SGANMarble-v0", "worldmodels.envs.marble:Marble")
     for name, kwargs in {
         "LearnedTransition-v0": {},
         "SGANGrid2DLearned-v0": {"model": str(_PACKAGE / "checkpoints" / "grid2d.wm")},

@@ -13,10 +13,11 @@ from tqdm.auto import tqdm
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
+from worldmodels.data.inference import stacked_frames
 from worldmodels.data.policies import BatchPolicy, batch_policy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import ARRAY_SPACES, leaf_spaces, one_row, single
-from worldmodels.data.transitions import Transitions
+from worldmodels.data.transitions import Description, Transitions
 
 
 def collect(
@@ -98,6 +99,7 @@ class _Recorder:
         leaf_spaces(self.spaces[0])
         leaf_spaces(self.spaces[1], "action")
         self.steps, self.rows, self.checked, self.time_limit = steps, 0, 0, time_limit_of(env)
+        self.source = "simulated footage" if getattr(env.unwrapped, "simulated", None) is True else ""
         self.obs: Batch = create_empty_array(self.spaces[0], steps)
         self.next_obs: Batch = create_empty_array(self.spaces[0], steps)
         self.action: Batch = create_empty_array(self.spaces[1], steps)
@@ -121,13 +123,15 @@ class _Recorder:
         order = np.argsort(episode, kind="stable") if (np.diff(episode) < 0).any() else slice(self.rows)
         names = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
         is_start = np.diff(episode[order], prepend=-1) != 0
+        rows = {name: batches.take(getattr(self, name), order) for name in names}
         return Transitions(
-            **{name: batches.take(getattr(self, name), order) for name in names},
+            **rows,
             episode=np.cumsum(is_start) - 1,
             is_start=is_start,
             observation_space=self.spaces[0],
             action_space=self.spaces[1],
             time_limit=self.time_limit,
+            description=Description(frames=stacked_frames(rows["obs"], rows["next_obs"]), source=self.source),
         )
 
 

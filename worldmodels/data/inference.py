@@ -54,6 +54,22 @@ def widen(first: Any, second: Any) -> spaces.Space:
     return result
 
 
+def stack_axis(obs: np.ndarray, next_obs: np.ndarray) -> int | None:
+    """The axis of a picture, first or last, along which each step only shifts frames along and adds one."""
+    rows = slice(None, None, len(obs) // 256 + 1)
+    for axis in (obs.ndim - 2, 0) if obs.ndim > 3 and len(obs) else ():
+        now, after = (np.moveaxis(array[rows], axis + 1, 0) for array in (obs, next_obs))
+        # The second test rules out colour channels that happen to be equal.
+        if len(now) > 1 and np.array_equal(now[1:], after[:-1]) and not np.array_equal(now, after):
+            return axis
+    return None
+
+
+def stacked_frames(obs: Batch, next_obs: Batch) -> int:
+    """How many grey frames the last axis holds, or 0 if it is no stack."""
+    return obs.shape[3] if isinstance(obs, np.ndarray) and obs.ndim == 4 and stack_axis(obs, next_obs) == 2 else 0
+
+
 def number_by_appearance(ids: Any) -> np.ndarray:
     """Replace ids of any kind by 0, 1, 2, ... in the order in which they first appear."""
     _, first, inverse = np.unique(np.asarray(ids), return_index=True, return_inverse=True)

@@ -26,6 +26,7 @@ class Description:
     action_names: tuple[str, ...] = ()
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a text column's labels, by their code
     frames: int = 0  # how many frames the last axis of `obs` stacks, oldest first; 0 if it is no stack
+    source: str = ""  # what a reader kept of its files
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -119,7 +120,10 @@ class Transitions:
         # With ids, a break inside an episode is a gap in the log; without, it is the only sign of a reset.
         is_start = first if episode is None else is_start
         longest = int(np.bincount(np.cumsum(is_start)).max())
-        return dataclasses.replace(data, episode=numbers, is_start=is_start, time_limit=time_limit or longest)
+        description = Description(frames=inference.stacked_frames(data.obs, data.next_obs))
+        return dataclasses.replace(
+            data, episode=numbers, is_start=is_start, time_limit=time_limit or longest, description=description
+        )
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -192,6 +196,8 @@ class Transitions:
             "ends": f"{self.terminated.sum():,} terminated, {self.truncated.sum():,} truncated",
             "time limit": self.time_limit or "none",
         }
+        if self.description.source:
+            lines["source"] = self.description.source
         heading = f"Transitions: {len(self):,} steps in {np.count_nonzero(np.diff(self.episode)) + 1:,} episodes"
         return "\n".join([heading, *(f"  {name:<13}{' '.join(str(text).split())}" for name, text in lines.items())])
 

@@ -18,7 +18,7 @@ from worldmodels.encoding.moves import Moves
 from worldmodels.encoding.tiles import Tiles
 
 _MOST_TOKENS_IN_A_VECTOR = 3
-_LEAST_CELLS = 3
+_LEAST_CELLS, _MOST_CELLS = 3, 2048
 
 
 class State(NamedTuple):
@@ -65,10 +65,10 @@ class Layout:
             if previous and not isinstance(old, Tiles):
                 parts[index] = old
                 continue
-            if not any(isinstance(part, Tiles) for part in parts) and not data.description.frames:
+            if not any(isinstance(part, Tiles) for part in parts):
                 parts[index] = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
             if parts[index] is None and looks_like_camera(spaces[index]):
-                parts[index] = Camera.fit(*arrays[index], spaces[index], data.description.frames, camera)
+                parts[index] = Camera.fit(*arrays[index], spaces[index], camera)
         return cls(data.observation_space, parts)
 
     @cached_property
@@ -125,16 +125,18 @@ class Layout:
 
 
 def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: Tiles | None) -> Tiles | None:
-    if not 1 <= len(space.shape) <= 3 or arrays[0][0].size < (2 if len(space.shape) == 1 else _LEAST_CELLS):
+    if not 1 <= len(space.shape) <= 4 or arrays[0][0].size < _LEAST_CELLS:
         return None
     if len(space.shape) > 1 or previous:
-        return Tiles.fit(arrays, previous)
+        tiles = Tiles.fit(arrays, previous)
+        too_fine = tiles is not None and tiles.grid[0] * tiles.grid[1] > _MOST_CELLS and looks_like_camera(space)
+        return None if too_fine else tiles
     # A flat vector is a row of cells only if it behaves like one, as a one-hot position does.
     values = np.unique(arrays[0][:1000])
     if isinstance(space, gym.spaces.MultiDiscrete) or len(values) > _MOST_TOKENS_IN_A_VECTOR:
         return None
     tiles = Tiles.fit(arrays, Tiles(space.shape, values.reshape(-1, 1, 1, 1)))
-    if tiles is None or len(tiles.tiles) > _MOST_TOKENS_IN_A_VECTOR or space.shape[0] < _LEAST_CELLS:
+    if tiles is None or len(tiles.tiles) > _MOST_TOKENS_IN_A_VECTOR:
         return None
     cells, after = (tiles.read(array[:20_000])[0] for array in arrays)
     moves = Moves.fit(cells, after, tiles.grid, len(tiles.tiles), None)

@@ -18,7 +18,12 @@ def is_channels_first(shape: tuple[int, ...]) -> bool:
 
 
 def as_pictures(array: np.ndarray) -> np.ndarray:
-    """A view of a batch of vectors, planes or pictures as (n, height, width, channels)."""
+    """A view of a batch of vectors, planes or pictures as (n, height, width, channels).
+
+    Stacked pictures stand one above the other.
+    """
+    if array.ndim == 5:
+        return array.reshape(len(array), array.shape[1] * array.shape[2], *array.shape[3:])
     if array.ndim == 2:
         return array[:, None, :, None]
     if array.ndim == 3:

@@ -11,6 +11,7 @@ from worldmodels.models.choosers import Branches, thin
 from worldmodels.models.generator import Context, Generator, Mixture, Path
 from worldmodels.models.layers import Reader, SiteReader, mlp
 from worldmodels.models.losses import Score
+from worldmodels.models.training import take
 
 
 class Proposal(NamedTuple):
@@ -19,7 +20,7 @@ class Proposal(NamedTuple):
     points: Tensor  # [B, K, D]
     odds: Tensor  # [B, K], summing to 1
     real: Tensor  # [B, D]
-    entropy: Tensor  # [B], of the choice among branches
+    entropy: Tensor  # [B], of the discrete choices
     penalty: Tensor | float  # a term that the generator adds to its own loss
     view: object  # what the matching critic needs to see of the conditions
 
@@ -28,7 +29,8 @@ class View(NamedTuple):
     condition: Condition
     context: Context
     centres: Tensor  # [B, K, reals]: where the generator's branches lie,
-    spreads: Tensor  # and how wide they are
+    spreads: Tensor  # how wide they are,
+    components: Tensor  # [B, K]: and which of the mixture's components each is
 
 
 def propose(
@@ -43,36 +45,34 @@ def propose(
     log_prob, mixture = generator.follow(context, path)
     log_prob, weights = log_prob.view(count, -1), chooser.weights
     centres = spreads = log_prob.new_zeros(*log_prob.shape, 0)
-    if mixture is not None:
-        path, log_prob, weights, centres, spreads = _with_components(path, log_prob, weights, mixture, branches, rng)
+    surprise = -log_prob.detach()
+    components = torch.zeros_like(weights, dtype=torch.long)
+    if mixture is not None:  # split each branch by the mixture's components
+        kept, weights = _split(weights, mixture, branches, rng)
+        nodes, components = kept // generator.components, kept % generator.components
+        surprise = surprise.flatten()[nodes]
+        log_prob = log_prob.flatten()[nodes] + mixture.log_odds[nodes, components]
+        centres, spreads = mixture.mean[nodes, components], mixture.log_scale[nodes, components].exp()
+        path = take(path, nodes.flatten())
     noise = torch.randn(centres.shape, generator=rng, device=rng.device) * noisy
     # The value of the last factor is 1; its gradient is that of each branch's probability.
     odds = weights * (log_prob - log_prob.detach()).exp()
     odds = odds / odds.sum(dim=1, keepdim=True)
     points = _points(generator, path, (centres + spreads * noise).flatten(0, 1)).unflatten(0, odds.shape)
     real = _points(generator, generator.path_of(context, choices), choices.reals)
-    entropy = -(odds * log_prob.detach()).sum(dim=1)
-    return Proposal(points, odds, real, entropy, 0.0, View(condition, context, centres.detach(), spreads.detach()))
+    entropy = (odds * surprise).sum(dim=1)
+    view = View(condition, context, centres.detach(), spreads.detach(), components)
+    return Proposal(points, odds, real, entropy, 0.0, view)
 
 
-def _with_components(
-    path: Path, log_prob: Tensor, weights: Tensor, mixture: Mixture, limit: int, rng: torch.Generator
-) -> tuple[Path, Tensor, Tensor, Tensor, Tensor]:
-    """Split each branch by the mixture's components."""
-    count, components = len(weights), mixture.log_odds.shape[1]
-    weights = (weights.reshape(-1, 1) * mixture.log_odds.detach().exp()).view(count, -1)
+def _split(weights: Tensor, mixture: Mixture, limit: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Up to `limit` of each row's (branch, component) pairs, as flat indices into the mixture, and their weights."""
+    weights = (weights.reshape(-1, 1) * mixture.log_odds.detach().exp()).view(len(weights), -1)
     kept = torch.arange(weights.numel(), device=weights.device).view_as(weights)
-    if weights.shape[1] > limit:
-        places, weights = thin(weights, limit, rng)
-        kept = kept.gather(1, places)
-    nodes = kept.flatten() // components
-    return (
-        Path(path.rows[nodes], path.moves[nodes], [pick[nodes] for pick in path.picks]),
-        (log_prob.reshape(-1, 1) + mixture.log_odds).flatten()[kept],
-        weights,
-        mixture.mean.flatten(0, 1)[kept],
-        mixture.log_scale.flatten(0, 1)[kept].exp(),
-    )
+    if weights.shape[1] <= limit:
+        return kept, weights
+    places, weights = thin(weights, limit, rng)
+    return kept.gather(1, places), weights
 
 
 def _points(generator: Generator, path: Path, reals: Tensor) -> Tensor:
@@ -101,6 +101,7 @@ class Critic(nn.Module):
             self.site_slopes, self.site_entry = nn.Linear(width, self.effects), nn.Linear(self.effects, width, bias=False)
         if self.reals:
             self.lens = nn.Sequential(mlp(width, 0), nn.Linear(width, 2 * self.reals))
+            self.lens_component = nn.Embedding(generator.components, width)
             self.lens_entry = nn.Linear(2 * self.reals, width)
 
     def forward(self, view: View, rows: Tensor) -> Score:
@@ -112,6 +113,7 @@ class Critic(nn.Module):
             site_slopes, site_gates = self.site_slopes(features)[rows], features[rows]
         if self.reals:
             branch = self.lens_entry(torch.cat([view.centres, view.spreads], dim=2))
+            branch = branch + self.lens_component(view.components)
             tilt, bend = self.lens(whole[:, None] + branch)[rows].chunk(2, dim=2)
             centres, spreads = view.centres[rows], view.spreads[rows]
         whole = whole[rows]

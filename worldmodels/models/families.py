@@ -15,8 +15,9 @@ from worldmodels.data.spaces import assemble, bounds, leaf_spaces, require_same_
 from worldmodels.data.transitions import Transitions
 from worldmodels.models.experience import Experience
 from worldmodels.models.neural import Neural
-from worldmodels.models.neural_fit import NeuralConfig, fit_neural
+from worldmodels.models.neural_fit import fit_neural
 from worldmodels.models.outcome import Dynamics
+from worldmodels.models.recipes import NeuralConfig
 from worldmodels.models.tabular import Tabular, is_countable
 from worldmodels.models.world_model import WorldModel, as_model
 
@@ -24,6 +25,11 @@ FAMILIES = ("sgan", "gp-wgan", "deterministic", "tabular", "density")
 _SHAPE_OPTIONS = {"width", "depth", "components", "members", "recipe", "latents", "autoencoder_steps"}
 _RARELY = 1e-3  # the share of held-out steps that a table may fail to foresee and still be chosen outright
 _FLOOR = np.log(1e-4)  # in a comparison, no one step costs more than this
+_LEAST_TO_SCORE = 200
+
+
+class SmallDataWarning(UserWarning):
+    """There is too little data to tell how good the model is."""
 
 
 def fit(
@@ -46,6 +52,12 @@ def fit(
     family = previous.family if previous and model == "auto" else model
     _check_request(data, family, options, previous)
     config, data = NeuralConfig(**options), _inside_space(data)
+    if len(data) < _LEAST_TO_SCORE and family != "tabular":
+        warnings.warn(
+            f"{len(data)} transitions are too few to score a model on held-out data, so its odds are unchecked.",
+            SmallDataWarning,
+            stacklevel=2,
+        )
     fit_seed, choice_seed, sample_seed = spawn_seeds(seed, 3)
 
     def fit_family(name: str, rows: Transitions, start: Any) -> Dynamics:

@@ -15,9 +15,9 @@ from worldmodels.encoding.encoding import Choices, Condition, Signature
 from worldmodels.encoding.moves import Moves
 from worldmodels.models.choosers import Chooser
 from worldmodels.models.layers import Reader, SiteFinder, SiteReader, Sites, Table, mlp, one_hot
-from worldmodels.models.losses import gaussian_log_density
 
 _FORBIDDEN = -1e4  # a logit whose odds are exactly 0 and whose gradients stay finite
+_ODDS_GAIN = 5.0  # odds must move faster than means, or a critic drags a component across the gap between two modes
 _LEAST_LOG_SCALE, _MOST_LOG_SCALE = math.log(1e-4), math.log(5.0)
 
 
@@ -25,9 +25,6 @@ class Mixture(NamedTuple):
     log_odds: Tensor  # [N, components]
     mean: Tensor  # [N, components, reals]
     log_scale: Tensor
-
-    def log_densities(self, reals: Tensor) -> Tensor:
-        return gaussian_log_density(reals[:, None], self.mean, self.log_scale)
 
 
 class Context(NamedTuple):
@@ -119,7 +116,7 @@ class Generator(nn.Module):
     def __init__(self, signature: Signature, *, width: int, depth: int, components: int) -> None:
         super().__init__()
         self.changes, self.cells = signature.changes, signature.cells if signature.moves else 0
-        self.components, self.reals = components, len(signature.changes.free)
+        self.width, self.components, self.reals = width, components, len(signature.changes.free)
         sizes = [len(options) for options in self.changes.choices.values()]
         self.reader = Reader(signature, width)
         self.grid = MoveChooser(signature.moves, width) if signature.moves else None
@@ -131,7 +128,14 @@ class Generator(nn.Module):
             self.shortcut = nn.Linear(signature.numbers, self.reals, bias=False)
             nn.init.zeros_(self.shortcut.weight)
             with torch.no_grad():  # components that start apart can settle on different modes
-                self.mixture.bias[components : components * (1 + self.reals)].normal_(0, float(components > 1))
+                places = torch.rand(components, self.reals).argsort(dim=0) - (components - 1) / 2
+                self.mixture.bias[components : components * (1 + self.reals)] = places.flatten() * 3.5 / components
+                self.mixture.weight *= 0.1
+
+    @property
+    def has_choices(self) -> bool:
+        """False in a world where nothing ever changes, which leaves nothing to train."""
+        return bool(self.heads or self.reals or (self.grid is not None and len(self.grid.written) > 1))
 
     def read(self, condition: Condition) -> Context:
         summary = self.reader(condition)
@@ -194,7 +198,7 @@ class Generator(nn.Module):
         size = self.components * self.reals
         logits, mean, log_scale = self.mixture(self.body(hidden)).split([self.components, size, size], dim=1)
         shape = (-1, self.components, self.reals)
-        log_scale = _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * log_scale + 1.2)
+        log_scale = _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * log_scale + 0.7)
         return Mixture(
-            F.log_softmax(logits, dim=1), mean.reshape(shape) + context.drift[rows][:, None], log_scale.reshape(shape)
+            F.log_softmax(_ODDS_GAIN * logits, dim=1), mean.reshape(shape) + context.drift[rows][:, None], log_scale.reshape(shape)
         )

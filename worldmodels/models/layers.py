@@ -10,9 +10,8 @@ from torch.nn import functional as F
 from worldmodels.encoding.encoding import Condition, Signature
 from worldmodels.encoding.moves import Moves
 
-import os
-def K(name, default): return type(default)(os.environ.get(name, default))
-_NEAR, _MIDDLE, _FAR = K('NEAR',0.1), K('MID',2.0), K('FAR',3.0)
+# How much evidence an input needs: little for a cell's neighbours and for the action, more the further off it is.
+_NEAR, _MIDDLE, _FAR = 0.1, 2.0, 3.0
 _FEW_VALUES = 10
 _WINDOW_CELLS = {True: 100, False: 25}  # by `Moves.single`: a single move has few sites, so each can see further
 
@@ -130,7 +129,7 @@ class SiteReader(nn.Module):
         super().__init__()
         doubt = [_NEAR if offset in finder.near else _MIDDLE for offset in finder.offsets]
         self.window = Table(len(finder.offsets), finder.values, width, doubt)
-        self.position = Table(1, len(finder.neighbours), width, K('POS',1.0))
+        self.position = Table(1, len(finder.neighbours), width)
 
     def forward(self, sites: Sites, whole: Tensor) -> Tensor:
         hidden: Tensor = self.window(sites.window) + self.position.lookup(sites.cells) + whole[:, None]

@@ -56,6 +56,29 @@ def gaussian_log_density(value: Tensor, mean: Tensor, log_scale: Tensor) -> Tens
     return -0.5 * ((value - mean) / log_scale.exp()).square() - log_scale - 0.5 * math.log(2 * math.pi)
 
 
+def mixture_log_density(log_odds: Tensor, mean: Tensor, log_scale: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The log-density of `value` [B, R], over the entries in `mask`, under diagonal Gaussians [B, M, R]."""
+    densities = gaussian_log_density(value[:, None], mean, log_scale) * mask[:, None]
+    return (log_odds + densities.sum(dim=2)).logsumexp(dim=1)
+
+
+def tempered_mixture_score(log_odds: Tensor, mean: Tensor, log_scale: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """A stand-in for `mixture_log_density` that is easier to climb.
+
+    Each Gaussian's gradient is scaled by its own spread (Seitzer et al. 2022), or the easy rows drown out the rest.
+    The second term scores the mixture's overall mean and variance. Without it, a rare wide component absorbs
+    the rows that are not fitted yet, and survives as noise in a world that has none.
+    """
+    densities = gaussian_log_density(value[:, None], mean, log_scale) * mask[:, None]
+    shares = (log_odds + densities.sum(dim=2)).detach().softmax(dim=1)
+    odds, scale = log_odds.exp()[..., None], log_scale.exp()
+    typical = (odds * scale).detach().sum(dim=1).mean(dim=1, keepdim=True)
+    by_component = (shares * (typical * log_odds + (scale.detach() * densities).sum(dim=2))).sum(dim=1)
+    centre = (odds * mean).sum(dim=1)
+    spread = (odds * (scale.square() + (mean - centre[:, None]).square())).sum(dim=1).sqrt()
+    return by_component + (spread.detach() * gaussian_log_density(value, centre, spread.log()) * mask).sum(dim=1)
+
+
 def branch_energy(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], real: Tensor) -> Tensor:
     """The energy score E|G - real| - E|G - G'| / 2 for each row, from two independent (points, odds) sets."""
     (points, odds), (others, other_odds) = first, second

@@ -1,66 +1,24 @@
-"""Fitting a neural family: its options, the defaults that follow from the data, and the training runs."""
+"""Fitting a neural family: encode the data, hold some out, and train each network."""
 
-import dataclasses
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from worldmodels.data import batches
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.camera import CameraConfig
-from worldmodels.encoding.encoding import Choices, Condition, Encoding
+from worldmodels.encoding.encoding import Choices, Encoding
 from worldmodels.encoding.layout import Layout
-from worldmodels.models import losses
-from worldmodels.models.critic import Critic, propose
-from worldmodels.models.generator import Generator
 from worldmodels.models.neural import Architecture, Networks, Neural
-from worldmodels.models.objectives import Adversarial, Likelihood, SquaredError
-from worldmodels.models.paper import PaperCritic, Pixels
-from worldmodels.models.training import Descent, Examples, Objective, map_tensors, one_thread, take, train
-import os
-def K(name, default): return type(default)(os.environ.get(name, default))
+from worldmodels.models.paper import Pixels
+from worldmodels.models.recipes import NeuralConfig, Run, train_head, train_member
+from worldmodels.models.training import Examples, map_tensors, one_thread
 
-_HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 200
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
 _RARE = 30  # an outcome seen less often than this is never held out, lest the network never see it
-_WHOLE_BATCH = 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class NeuralConfig:
-    """The options of the neural families. None means "choose from the data"."""
-
-    steps: int | None = None  # generator updates
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    width: int | None = None
-    depth: int = 3
-    components: int | None = None  # Gaussians in the mixture over real columns
-    members: int = 1  # networks in the ensemble
-    branches: int = 8  # outcomes of each condition that a critic judges
-    recipe: Literal["fast", "paper"] = "fast"
-    latents: int = 8  # numbers that stand for one camera frame
-    autoencoder_steps: int = 2500
-
-    def __post_init__(self) -> None:
-        if self.recipe not in ("fast", "paper"):
-            raise ValueError(f"recipe must be 'fast' or 'paper', got {self.recipe!r}.")
-        for name, value in dataclasses.asdict(self).items():
-            kind = (int, float) if name == "learning_rate" else (int, np.integer)
-            if name != "recipe" and value is not None and not (isinstance(value, kind) and value > 0):
-                raise ValueError(f"{name} must be a positive {kind[0 if len(name) < 13 else 0].__name__}, got {value!r}.")
-
-
-class _Run(NamedTuple):
-    """What every training run of one fit shares."""
-
-    config: NeuralConfig
-    rng: torch.Generator
-    progress: bool
 
 
 def fit_neural(
@@ -76,7 +34,7 @@ def fit_neural(
     """On Ctrl-C, the exception carries the dynamics so far as `partial`."""
     init_seed, split_seed, train_seed, camera_seed = spawn_seeds(seed, 4)
     with one_thread(), seeded_globals(init_seed), torch.enable_grad():
-        camera = CameraConfig(seed=camera_seed, progress=progress)
+        camera = CameraConfig(config.latents, config.autoencoder_steps, camera_seed, progress)
         layout = Layout.fit(data, previous.encoding.layout if previous else None, camera)
         now, after = layout.read(data.obs), layout.read(data.next_obs)
         encoding = Encoding.fit(data, layout, now, after, previous.encoding if previous else None)
@@ -101,11 +59,11 @@ def fit_neural(
             steps = architecture.pixels.rows(*batches.take((data.obs, data.action, data.next_obs), first))
             situation = np.zeros_like(situation)  # the paper weighs all rows alike
 
-        run = _Run(config, torch.Generator(device).manual_seed(train_seed), progress)
+        run = Run(config, torch.Generator(device).manual_seed(train_seed), progress)
         try:
-            _train_head(networks.head, _examples(payoff, counts, situation, device), run)
+            train_head(networks.head, _examples(payoff, counts, situation, device), run)
             for member in networks.members:
-                _train_member(member, family, encoding, _examples(steps, counts, situation, device), run)
+                train_member(member, family, encoding.signature, _examples(steps, counts, situation, device), run)
         except KeyboardInterrupt as interrupt:
             interrupt.partial = _finished(family, encoding, architecture, networks)  # type: ignore[attr-defined]
             raise
@@ -120,9 +78,9 @@ def _architecture(
     if config.recipe == "paper" and family == "density":
         raise ValueError("The paper has no density model. Leave recipe out, or fit 'sgan', 'gp-wgan' or 'deterministic'.")
     return Architecture(
-        width=config.width or (128 if len(encoding.changes.free) > 6 else K("W", 64)),
+        width=config.width or (128 if len(encoding.changes.free) > 6 else 64),
         depth=config.depth,
-        components=1 if family == "deterministic" else config.components or K("M", 5),
+        components=1 if family == "deterministic" else config.components or (5 if family == "density" else 8),
         members=config.members,
         pixels=Pixels.fit(data, encoding.layout) if config.recipe == "paper" else None,
     )
@@ -169,95 +127,3 @@ def _examples(rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.nd
     return Examples(*tensors, count=int(counts[0].sum()))
 
 
-def _pull(examples: Examples, batch_size: int) -> float:
-    return min(K("PMAX", 0.25), K("PULL", 1.5) * (min(batch_size, len(examples.train)) / examples.count) ** 0.5)
-
-
-def _has_choices(generator: Generator) -> bool:
-    return bool(generator.heads or generator.reals or (generator.grid is not None and len(generator.grid.written) > 1))
-
-
-def _train_head(head: Generator, examples: Examples, run: _Run) -> None:
-    if _has_choices(head):
-        whole = len(examples.train) <= _WHOLE_BATCH
-        batch_size = _WHOLE_BATCH if whole else 512
-        steps = min(run.config.steps or 10**9, K("HSTEPS", 2500 if head.reals or not whole else 600))
-        descent = Descent(head, 1e-2, (0.9, 0.99), pull=_pull(examples, batch_size) * K("HP", 0.3))
-        label = "reward and termination" if run.progress else None
-        train(head, Likelihood(head, descent), examples, steps=steps, batch_size=batch_size, rng=run.rng, label=label)
-
-
-def _train_member(network: Any, family: str, encoding: Encoding, examples: Examples, run: _Run) -> None:
-    config = run.config
-    if isinstance(network, Generator):
-        if not _has_choices(network):
-            return
-        objective, steps, batch_size = _fast_recipe(network, family, encoding, examples, run)
-    else:
-        objective, steps, batch_size = _paper_recipe(network, family, run)
-    label = family if run.progress else None
-    train(network, objective, examples, steps=steps, batch_size=batch_size, rng=run.rng, label=label)
-
-
-def _fast_recipe(
-    generator: Generator, family: str, encoding: Encoding, examples: Examples, run: _Run
-) -> tuple[Objective, int, int]:
-    config, rng = run.config, run.rng
-    whole = len(examples.train) <= _WHOLE_BATCH and not generator.reals
-    busy = encoding.moves is not None and not encoding.moves.single
-    batch_size = config.batch_size or (_WHOLE_BATCH if whole else K("B", 256))
-    steps = config.steps or K("STEPS", 1000 if whole else 3000)
-    pull = _pull(examples, batch_size)
-    if family == "density":
-        descent = Descent(generator, config.learning_rate or K("LR", 1e-2), (0.9, 0.99), pull=pull)
-        return Likelihood(generator, descent), steps, batch_size
-
-    def proposal(network: Generator, rows: tuple[Condition, Choices]) -> Any:
-        return propose(network, *rows, rng, branches=config.branches, noisy=family != "deterministic")
-
-    if family == "deterministic":
-        descent = Descent(generator, config.learning_rate or 1e-2, (0.9, 0.99), pull=pull)
-        return SquaredError(generator, proposal, descent), steps, batch_size
-    critic = Critic(encoding.signature, generator, generator.reader.numbers.out_features).to(rng.device)
-    rate = config.learning_rate or K("LR", 2e-3)
-    objective = Adversarial(
-        generator=generator,
-        critic=critic,
-        propose=proposal,
-        critic_loss=_critic_loss(family, penalty=K("GP", 1.0)),
-        generator_descent=Descent(generator, rate, (K("B1", 0.0), 0.99), pull=pull * K("GPULL", 1.0)),
-        critic_descent=Descent(critic, K("CLR", 3.0) * rate, (K("CB1", 0.0), 0.99), pull=pull * K("CPULL", 1.0)),
-        rng=rng,
-        entropy=K("ENT", 0.03),
-        boost=K("BOOST", 0.5),
-    )
-    return objective, steps, batch_size
-
-
-def _paper_recipe(generator: Any, family: str, run: _Run) -> tuple[Objective, int, int]:
-    config, pixels = run.config, generator.pixels
-    descent = partial(Descent, rate=config.learning_rate or 1e-4, betas=(0.0, 0.9), decay=False)
-    steps, batch_size = config.steps or 100_000, config.batch_size or 32
-
-    def proposal(network: Any, rows: Any) -> Any:
-        return network.propose(rows, run.rng, noisy=family != "deterministic")
-
-    if family == "deterministic":
-        return SquaredError(generator, proposal, descent(generator)), steps, batch_size
-    critic = PaperCritic(pixels).to(run.rng.device)
-    objective = Adversarial(
-        generator=generator,
-        critic=critic,
-        propose=proposal,
-        critic_loss=_critic_loss(family, penalty=10.0 if pixels.is_picture else 5.0),
-        generator_descent=descent(generator),
-        critic_descent=descent(critic),
-        rng=run.rng,
-        critic_steps=5,
-        delta=pixels.delta if family == "sgan" else None,
-    )
-    return objective, steps * objective.critic_steps, batch_size
-
-
-def _critic_loss(family: str, *, penalty: float) -> losses.CriticLoss:
-    return losses.sgan_critic_loss if family == "sgan" else partial(losses.gp_wgan_critic_loss, penalty=penalty)

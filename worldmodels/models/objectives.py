@@ -20,26 +20,14 @@ Propose = Callable[[Any, Any], Proposal]  # (network, rows)
 def log_likelihood(generator: Generator, condition: Condition, choices: Choices, *, tempered: bool = False) -> Tensor:
     """The log-probability of each row's choices, with its reals in standardised units.
 
-    `tempered` keeps the optimum but scales each Gaussian's gradient by its own spread (Seitzer et al. 2022).
-    Otherwise the easy rows, whose spread is tiny, drown out all the others.
+    `tempered` gives the form that is trained on, which has the same optimum.
     """
     context = generator.read(condition)
     log_prob, mixture = generator.follow(context, generator.path_of(context, choices))
     if mixture is None:
         return log_prob
-    densities = mixture.log_densities(choices.reals) * generator.changes.real_mask(choices.picks, log_prob)[:, None]
-    joint = mixture.log_odds + densities.sum(dim=2)
-    if not tempered:
-        return log_prob + joint.logsumexp(dim=1)
-    shares, spread = joint.detach().softmax(dim=1), mixture.log_scale.detach().exp()
-    typical = (mixture.log_odds.detach().exp() * spread.mean(dim=2)).sum(dim=1, keepdim=True)
-    log_prob = log_prob + (shares * (typical * mixture.log_odds + (spread * densities).sum(dim=2))).sum(dim=1)
-    odds = mixture.log_odds.exp()[..., None]
-    mean = (odds * mixture.mean).sum(dim=1)
-    variance = (odds * ((2 * mixture.log_scale).exp() + (mixture.mean - mean[:, None]).square())).sum(dim=1)
-    overall = losses.gaussian_log_density(choices.reals, mean, 0.5 * variance.log())
-    import os
-    return log_prob + float(os.environ.get("DS",1))*(variance.detach().sqrt() * overall * generator.changes.real_mask(choices.picks, log_prob)).sum(dim=1)
+    score = losses.tempered_mixture_score if tempered else losses.mixture_log_density
+    return log_prob + score(*mixture, choices.reals, generator.changes.real_mask(choices.picks, log_prob))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from worldmodels.models.layers import Table
 
 _CHECKS = 12
 _SCORED_ROWS = 4096
+_LARGEST_TIE = 0.05  # in nats or standard deviations; a larger loss is never put down to chance
 _STRONGEST_PULL = 0.5  # Adam's steps never exceed about 1, so a stronger pull would silence real inputs too
 
 
@@ -155,10 +156,11 @@ class _Selection:
             losses = torch.cat([self.objective.score(network, part) for part in self.parts]).double()
         if not losses.isfinite().all():
             return False
-        excess = losses - (losses if self.best is None else self.best)
+        # Compressed, so that one far-off row cannot outvote a better fit to all the others.
+        excess = 10 * torch.asinh((losses - (losses if self.best is None else self.best)) / 10)
         mean = (excess * self.counts).sum() / self.counts.sum()
         error = ((excess - mean).square() * self.counts).sum().sqrt() / self.counts.sum()
-        if mean <= 2 * error:
+        if mean <= min(2 * float(error), _LARGEST_TIE):
             self.weights = copy.deepcopy(network.state_dict())
         if mean <= 0:
             self.best = losses

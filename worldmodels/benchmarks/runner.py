@@ -1,0 +1,104 @@
+"""Run a benchmark's jobs through joblib, keeping each result on disk as it arrives."""
+
+import fnmatch
+import json
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+from tabulate import tabulate
+from tqdm.auto import tqdm
+
+from worldmodels.data.container import atomic_path
+from worldmodels.models.training import one_thread
+
+Result = dict[str, Any]
+
+
+class Job(NamedTuple):
+    function: Callable[..., Result]
+    settings: dict[str, Any]  # its keyword arguments, which also identify it in the results file
+
+
+def run_jobs(jobs: Sequence[Job], path: Path, *, workers: int = 1, progress: bool = True) -> list[Result]:
+    """The settings and result of each job. Those that `path` already holds are not run again, unless they failed.
+
+    To spread the jobs over a cluster, call this inside `joblib.parallel_config(backend=...)`.
+    """
+    finished = {_key(entry["settings"]): entry for entry in _read(path)}
+    waiting = [job for job in jobs if "error" in finished.get(_key(job.settings), {"error": "not run"})]
+    parallel = joblib.Parallel(workers, return_as="generator", batch_size=1)
+    results = parallel(joblib.delayed(_attempt)(job) for job in waiting)
+    for entry in tqdm(results, total=len(waiting), desc=path.stem, unit="job", disable=not progress):
+        finished[_key(entry["settings"])] = entry
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps({"machine": _machine(), "results": list(finished.values())}, indent=1))
+    return [job.settings | finished[_key(job.settings)] for job in jobs]
+
+
+def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - start
+
+
+def choose(wanted: Iterable[str], available: Iterable[str], what: str) -> list[str]:
+    """The available names that match the wanted shell-style patterns; all of them if none is wanted."""
+    names, patterns = list(available), list(wanted) or ["*"]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise ValueError(f"No {what} matches {pattern!r}. Choose from: {', '.join(names)}.")
+    return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+
+
+def grouped(results: Iterable[Result], *keys: str) -> dict[tuple[Any, ...], list[Result]]:
+    groups: dict[tuple[Any, ...], list[Result]] = {}
+    for result in results:
+        groups.setdefault(tuple(result.get(key) for key in keys), []).append(result)
+    return groups
+
+
+def summary(results: Iterable[Result], key: str, form: str, *, spread: bool = True) -> str:
+    """The median over the runs that finished, with the least and the greatest."""
+    values = [result[key] for result in results if result.get(key) is not None]
+    if not values:
+        return "-"
+    low, middle, high = (format(value, form) for value in np.percentile(values, [0, 50, 100]))
+    return f"{middle} ({low} to {high})" if spread and low != high else middle
+
+
+def table(rows: Iterable[Iterable[Any]], headers: Sequence[str]) -> str:
+    return tabulate(list(rows), headers, tablefmt="github", disable_numparse=True)
+
+
+def failures(results: Iterable[Result]) -> str:
+    return "".join(f"\nFailed: {result['settings']}: {result['error']}" for result in results if "error" in result)
+
+
+def _attempt(job: Job) -> Result:
+    try:
+        with one_thread():
+            return {"settings": job.settings, **job.function(**job.settings)}
+    except Exception as error:  # a failed run is a result, and must not cost the others
+        return {"settings": job.settings, "error": f"{type(error).__name__}: {error}"}
+
+
+def _key(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, sort_keys=True)
+
+
+def _read(path: Path) -> list[Result]:
+    try:
+        return list(json.loads(path.read_text())["results"]) if path.exists() else []
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a benchmark's results file. Move it, or pick another folder.") from error
+
+
+def _machine() -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("sgan-worldmodels", "torch", "numpy", "gymnasium", "stable-baselines3")}
+    return {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}
