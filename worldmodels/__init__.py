@@ -7,6 +7,14 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from worldmodels.control.mpc import MPC
+    from worldmodels.control.value_iteration import ValueIteration
+    from worldmodels.control.dyna import dyna
+    from worldmodels.control.agents import train_agent
+    from worldmodels.simulation.adapters import RawAgent
+    from worldmodels.data.video import read_video
+    from worldmodels.data.table import read_table
+    from worldmodels.data.minari import read_minari
     from worldmodels.data.collect import collect
     from worldmodels.data.transitions import Transitions
     from worldmodels.evaluation.compare import compare
@@ -19,6 +27,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "MPC",
+    "ValueIteration",
+    "dyna",
+    "train_agent",
+    "RawAgent",
+    "read_video",
+    "read_table",
+    "read_minari",
     "LearnedTransitionEnv",
     "LearnedTransitionVectorEnv",
     "Outcome",
@@ -36,15 +52,23 @@ __all__ = [
 _HOMES = {
     "LearnedTransitionEnv": "simulation.env",
     "LearnedTransitionVectorEnv": "simulation.vector",
+    "MPC": "control.mpc",
     "Outcome": "models.world_model",
+    "RawAgent": "simulation.adapters",
     "Transitions": "data.transitions",
+    "ValueIteration": "control.value_iteration",
     "WorldModel": "models.world_model",
     "collect": "data.collect",
     "compare": "evaluation.compare",
+    "dyna": "control.dyna",
     "evaluate": "evaluation.evaluate",
     "fit": "models.families",
     "load_model": "models.world_model",
     "make_sb3_env": "simulation.sb3",
+    "read_minari": "data.minari",
+    "read_table": "data.table",
+    "read_video": "data.video",
+    "train_agent": "control.agents",
 }
 
 _PACKAGE = Path(__file__).parent

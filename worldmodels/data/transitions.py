@@ -28,6 +28,18 @@ class Description:
     frames: int = 0  # how many frames the last axis of `obs` stacks, oldest first; 0 if it is no stack
     source: str = ""  # what a reader kept of its files
 
+    def name_obs(self, obs: Any) -> dict[str, Any]:
+        """One observation by column name, with text labels in place of their codes."""
+        return self._named(self.obs_names, obs)
+
+    def name_action(self, action: Any) -> dict[str, Any]:
+        """One action by column name, with text labels in place of their codes."""
+        return self._named(self.action_names, action)
+
+    def _named(self, names: tuple[str, ...], values: Any) -> dict[str, Any]:
+        pairs = zip(names, np.ravel(values).tolist(), strict=False)
+        return {name: self.labels[name][int(value)] if name in self.labels else value for name, value in pairs}
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Transitions:

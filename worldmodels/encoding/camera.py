@@ -11,11 +11,12 @@ import torch
 from worldmodels.data.container import record
 from worldmodels.data.inference import stack_axis
 from worldmodels.data.randomness import seeded_globals
-from worldmodels.encoding.autoencoder import CODE_NOISE, Autoencoder, train_autoencoder
+from worldmodels.encoding.autoencoder import CODE_NOISE, MEASURED, Autoencoder, train_autoencoder
 from worldmodels.encoding.columns import Domain
 from worldmodels.encoding.tiles import as_pictures
 
 _LEAST_SIDE = 16
+_PLACE_NOISE = 0.2  # pixels
 _TRAINING_PIXELS, _PIXELS_A_PASS = 50_000_000, 1 << 19
 
 
@@ -37,8 +38,7 @@ class Camera:
     axis: int | None  # along which an observation stacks its frames
     low: float
     high: float
-    used: np.ndarray  # which latents carry anything; the others stay at their mean
-    mean: np.ndarray
+    limits: np.ndarray  # (2, latents in use): the decoder has only been trained between these
     weights: dict[str, np.ndarray]
 
     @classmethod
@@ -51,29 +51,41 @@ class Camera:
         for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
             frames[0, part] = _scaled(_frames(obs[rows[part]], axis)[:, 0], low, high).half()
             frames[1, part] = _scaled(_frames(next_obs[rows[part]], axis)[:, -1], low, high).half()
-        network, frames = Autoencoder(shape, max(1, config.latents - 2)), frames.flatten(0, 1)
+        network, frames = Autoencoder(shape, max(1, config.latents - MEASURED)), frames.flatten(0, 1)
         generator = torch.Generator().manual_seed(config.seed)
         train_autoencoder(network, frames, steps=config.steps, rng=generator, progress=config.progress)
         with torch.no_grad():
             latents = torch.cat([network.encode(part.float()) for part in frames.split(256)]).numpy()
-        used = (latents.std(axis=0) > CODE_NOISE / 2) | (np.arange(latents.shape[1]) < 2)
+        latents = latents[:, np.r_[[True] * MEASURED, network.used.numpy()]].astype(np.float64)
         weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-        return cls(space, axis, low, high, used, latents.mean(axis=0), weights)
+        return cls(space, axis, low, high, np.stack([latents.min(axis=0), latents.max(axis=0)]), weights)
 
     @property
     def domain(self) -> Domain:
-        count = int(self.used.sum())
-        return Domain(np.full(count, -100.0), np.full(count, 100.0), np.zeros(count, bool), np.ones(count, bool))
+        low, high = self.limits
+        return Domain(low, high, np.zeros(len(low), bool), np.arange(len(low)) > 0)
+
+    @property
+    def used(self) -> np.ndarray:
+        used: np.ndarray = np.r_[[True] * MEASURED, self.weights["used"]]
+        return used
+
+    def noise(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Errors for `read`'s two results, of about the size that decoding a frame and reading it again leaves."""
+        frames = _frames(np.empty((0, *self.space.shape)), self.axis)
+        pixel = [2 / side for side in frames.shape[3:]]
+        spread = np.r_[0, _PLACE_NOISE * np.array(pixel), np.full(self.used.sum() - MEASURED, CODE_NOISE)]
+        return _split(spread * rng.standard_normal((count, frames.shape[1], len(spread))))
 
     def read(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The newest frame's latents, and how those of the older frames differ from them."""
         frames = _scaled(_frames(obs, self.axis), self.low, self.high)
         latents = self._network.encode(frames.flatten(0, 1)).view(*frames.shape[:2], -1).numpy()[..., self.used]
-        return latents[:, -1], (latents[:, :-1] - latents[:, -1:]).reshape(len(obs), -1)
+        return _split(latents)
 
     def write(self, columns: np.ndarray, obs: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """`obs[rows]` one step on, with the frames that `columns` stand for."""
-        latents = np.tile(self.mean, (len(columns), 1))
+        latents = np.zeros((len(columns), len(self.used)), np.float32)
         latents[:, self.used] = columns
         result = np.empty((len(rows), *self.space.shape), self.space.dtype)
         frames, step = _frames(result, self.axis), _PIXELS_A_PASS // obs[0].size + 1
@@ -87,7 +99,7 @@ class Camera:
     @cached_property
     def _network(self) -> Autoencoder:
         with seeded_globals(0), torch.inference_mode(False):
-            network = Autoencoder(self.weights["background"].shape, len(self.used) - 2)
+            network = Autoencoder(self.weights["background"].shape, len(self.used) - MEASURED)
             network.load_state_dict({name: torch.tensor(array) for name, array in self.weights.items()})
         return network.requires_grad_(False)
 
@@ -100,6 +112,10 @@ def _frames(obs: np.ndarray, axis: int | None) -> np.ndarray:
     if stack.ndim == 4:
         return stack[:, :, None]
     return stack if stack.shape[2] < stack.shape[4] else np.moveaxis(stack, 4, 2)
+
+
+def _split(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return latents[:, -1], (latents[:, :-1] - latents[:, -1:]).reshape(len(latents), -1)
 
 
 def _scaled(frames: np.ndarray, low: float, high: float) -> torch.Tensor:

@@ -23,7 +23,7 @@ class Domain(NamedTuple):
     low: np.ndarray
     high: np.ndarray
     nominal: np.ndarray  # from a Discrete, MultiDiscrete or MultiBinary space
-    smooth: np.ndarray  # a learned latent, in which no single value means anything
+    smooth: np.ndarray  # a learned latent, in which no single value but 0 means anything
 
 
 def extended(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
@@ -121,8 +121,12 @@ class Options:
 @record
 @dataclass(frozen=True)
 class Changes:
-    """Columns as network outputs. One that is in neither `options` nor `free` never changes."""
+    """Columns as network outputs. One that is in none of `options`, `free` and `copies` never changes.
 
+    Throughout, `now` holds the columns' present values, followed by any other inputs.
+    """
+
+    copies: dict[int, int]  # columns that always take the present value of another input, as in a history
     options: dict[int, Options]
     free: np.ndarray  # the columns that take real values: next = carry * now + centre + scale * real
     carry: np.ndarray
@@ -135,10 +139,13 @@ class Changes:
     @classmethod
     def fit(cls, now: np.ndarray | None, after: np.ndarray, domain: Domain, previous: "Changes | None") -> Self:
         """`now` is None for columns with no earlier value, such as the reward."""
-        before = np.zeros_like(after) if now is None else now
+        before = np.zeros_like(after) if now is None else now[:, : after.shape[1]]
+        copies = {} if now is None else _find_copies(now, after)
         whole = ((after == np.rint(after)) & (before == np.rint(before))).all(axis=0) & ~domain.smooth
         options, free, units = {}, [], []
         for index, (start, end) in enumerate(zip(before.T, after.T, strict=True)):
+            if index in copies:
+                continue
             found = _find_options(None if now is None else start, end, whole[index], Domain(*(d[index] for d in domain)))
             old = previous.options.get(index) if previous else None
             if old is not None and old.free == found.free:
@@ -155,7 +162,7 @@ class Changes:
                     if units[-1][2] < 10 * previous.scale[at]:
                         units[-1] = previous.carry[at], previous.centre[at], previous.scale[at]
         carry, centre, scale = np.array(units, np.float64).reshape(-1, 3).T.copy()
-        return cls(options, np.array(free, np.int64), carry, centre, scale, domain.low, domain.high, whole)
+        return cls(copies, options, np.array(free, np.int64), carry, centre, scale, domain.low, domain.high, whole)
 
     @cached_property
     def choices(self) -> dict[int, Options]:
@@ -181,9 +188,10 @@ class Changes:
     def decode(self, now: Tensor, picks: list[Tensor], reals: Tensor) -> Tensor:
         free, carry, centre, scale, low, high, whole = self._tensors
         if len(self.free) == len(self.low):
-            after = carry * now + centre + scale * reals
+            after = carry * now[:, : len(free)] + centre + scale * reals
         else:
-            after = now.index_copy(1, free, carry * now[:, free] + centre + scale * reals)
+            after = now[:, [self.copies.get(index, index) for index in range(len(self.low))]]
+            after[:, free] = carry * now[:, free] + centre + scale * reals
         picked = dict(zip(self.choices, picks, strict=True))
         for index, options in self.options.items():
             landings = options.landings(now[:, index])
@@ -206,6 +214,19 @@ class Changes:
         return [*map(torch.tensor, (self.free, self.carry, self.centre, self.scale, self.low, self.high, self.whole))]
 
 
+def _find_copies(now: np.ndarray, after: np.ndarray) -> dict[int, int]:
+    rows = slice(None, None, len(now) // 64 + 1)
+    sources: dict[bytes, list[int]] = {}
+    for index, column in enumerate(now[rows].T):
+        sources.setdefault(column.tobytes(), []).append(index)
+    copies = {}
+    for index, column in enumerate(after.T) if len(now) >= 20 else ():
+        candidates = sources.get(column[rows].tobytes(), [])
+        if candidates and column.min() < column.max() and not np.array_equal(column, now[:, index]):
+            copies |= {index: source for source in candidates if np.array_equal(column, now[:, source])}
+    return copies
+
+
 def _units_of(now: np.ndarray, after: np.ndarray) -> tuple[float, float, float]:
     """Model the change or the value itself, whichever varies less."""
     carry = float((after - now).var() < after.var())
@@ -215,7 +236,7 @@ def _units_of(now: np.ndarray, after: np.ndarray) -> tuple[float, float, float]:
 
 def _find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain: Domain) -> Options:
     if domain.smooth:
-        return Options(True, np.empty(0), np.empty(0))
+        return Options(True, np.empty(0), np.zeros(int((after == 0).any())))
     moved = np.ones(len(after), bool) if now is None else now != after
     values, counts = np.unique(after[moved], return_counts=True)
     stays = np.zeros(int(not moved.all()))

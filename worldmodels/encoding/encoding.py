@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,6 +37,23 @@ class Choices(NamedTuple):
     reals: Tensor  # (n, free columns), standardised
 
 
+class Steps(NamedTuple):
+    """Transitions whose observations have been read."""
+
+    now: State
+    action: Batch
+    after: State
+    payoff: np.ndarray  # (n, 2): terminated and reward
+
+    @classmethod
+    def read(cls, data: Transitions, layout: Layout) -> Self:
+        payoff = np.stack([data.terminated, data.reward], axis=1)
+        return cls(layout.read(data.obs), data.action, layout.read(data.next_obs), payoff)
+
+    def take(self, rows: np.ndarray) -> "Steps":
+        return Steps(self.now.take(rows), batches.take(self.action, rows), self.after.take(rows), self.payoff[rows])
+
+
 class Signature(NamedTuple):
     """The sizes of a `Condition` and the meaning of its `Choices`: all that a network knows of the world."""
 
@@ -61,15 +79,15 @@ class Encoding:
     support: Support | None
 
     @classmethod
-    def fit(cls, data: Transitions, layout: Layout, now: State, after: State, previous: "Encoding | None") -> Self:
+    def fit(cls, steps: Steps, layout: Layout, action_space: gym.Space, previous: "Encoding | None") -> Self:
         if previous and list(map(type, previous.layout.parts)) != list(map(type, layout.parts)):
             previous = None
-        inputs = _inputs(now, data.action)
+        now, action, after, payoff = steps
+        inputs = _inputs(now, action)
         extra = now.history.shape[1]
         observed = join_domains(layout.domains)
         history = Domain(np.full(extra, -np.inf), np.full(extra, np.inf), np.zeros(extra, bool), np.ones(extra, bool))
-        domain = join_domains([observed, history, *map(column_domain, leaf_spaces(data.action_space).values())])
-        payoff = np.stack([data.terminated, data.reward], axis=1)
+        domain = join_domains([observed, history, *map(column_domain, leaf_spaces(action_space).values())])
         payoff_domain = Domain(np.full(2, -np.inf), np.full(2, np.inf), np.zeros(2, bool), np.zeros(2, bool))
         moves = None
         if tiles := layout.tiles:
@@ -79,7 +97,7 @@ class Encoding:
             layout=layout,
             moves=moves,
             readings=Readings.fit(inputs, domain, previous.readings if previous else None),
-            changes=Changes.fit(now.columns, after.columns, observed, previous.changes if previous else None),
+            changes=Changes.fit(inputs, after.columns, observed, previous.changes if previous else None),
             payoffs=Changes.fit(None, payoff, payoff_domain, previous.payoffs if previous else None),
             nominal=domain.nominal,
             support=Support.fit(points) if points.shape[1] else None,
@@ -117,17 +135,17 @@ class Encoding:
                 known = known & (tokens > 0)
         return known
 
-    def choices(self, now: State, after: State) -> tuple[Choices, Tensor]:
+    def choices(self, now: State, inputs: Tensor, after: State) -> tuple[Choices, Tensor]:
         """The choices that lead from `now` to `after`, and the rows for which there are any."""
         moves, possible = self.moves.encode(now.cells, after.cells) if self.moves else (now.cells, after.familiar)
-        picks, reals, exact = self.changes.encode(torch.from_numpy(now.columns), torch.from_numpy(after.columns))
+        picks, reals, exact = self.changes.encode(inputs, torch.from_numpy(after.columns))
         return Choices(torch.from_numpy(moves), picks, reals), exact & torch.from_numpy(possible & after.familiar)
 
     def outcome(self, cells: Tensor, inputs: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
         """The cells and columns that `choices` lead to."""
         if self.moves:
             cells = torch.from_numpy(self.moves.apply(cells.numpy(), choices.moves.numpy()))
-        return cells, self.changes.decode(inputs[:, : len(self.changes.low)], choices.picks, choices.reals)
+        return cells, self.changes.decode(inputs, choices.picks, choices.reals)
 
     def snap(self, raw: np.ndarray) -> np.ndarray:
         """The legal Box observations nearest to a network's raw pixels."""
@@ -158,10 +176,9 @@ class Encoding:
         allowed = [columns.new_ones(len(columns), len(o), dtype=torch.bool) for o in self.payoffs.choices.values()]
         return Condition(cells, tokens, torch.cat(numbers, dim=1), allowed)
 
-    def payoff_choices(self, terminated: np.ndarray, reward: np.ndarray) -> tuple[Choices, Tensor]:
-        payoff = torch.from_numpy(np.stack([terminated, reward], axis=1, dtype=np.float64))
-        picks, reals, exact = self.payoffs.encode(torch.zeros_like(payoff), payoff)
-        return Choices(torch.empty(len(payoff), 0, dtype=torch.int16), picks, reals), exact
+    def payoff_choices(self, payoff: Tensor) -> Choices:
+        picks, reals, _ = self.payoffs.encode(torch.zeros_like(payoff), payoff)
+        return Choices(torch.empty(len(payoff), 0, dtype=torch.int16), picks, reals)
 
     def payoff(self, choices: Choices) -> Tensor:
         """(n, 2): terminated and reward."""

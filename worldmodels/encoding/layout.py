@@ -91,6 +91,16 @@ class Layout:
         pieces = [self._read(batches.take(obs, part)) for part in batches.chunks(obs)]
         return pieces[0] if len(pieces) == 1 else State(*map(np.concatenate, zip(*pieces, strict=True)))
 
+    def jittered(self, state: State, rng: np.random.Generator) -> State:
+        """`state` with noise on its camera latents."""
+        count = len(state.columns)
+        noise = [
+            part.noise(count, rng) if isinstance(part, Camera) else (np.zeros((count, len(d.low))), np.empty((count, 0)))
+            for part, d in zip(self.parts, self.domains, strict=True)
+        ]
+        columns, history = map(np.hstack, zip(*noise, strict=True))
+        return state._replace(columns=state.columns + columns, history=state.history + history)
+
     def write(self, cells: np.ndarray, columns: np.ndarray, obs: Batch, rows: np.ndarray) -> Batch:
         """The observations that follow `obs[rows]`."""
         arrays, start = [], 0

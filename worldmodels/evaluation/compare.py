@@ -64,11 +64,19 @@ def compare(
         require_same_spaces(model, env, "the model", "the real env")
         limit = time_limit_of(env) or model.time_limit or DEFAULT_TIME_LIMIT
         act = policy_for(policy, model, seed=action_seed, deterministic=deterministic)
-        imagined, steps, unknown = imagined_returns(act, model, episodes, limit, np.random.default_rng(model_seed))
+        imagined, steps, unknown = _imagine(act, model, episodes, limit, np.random.default_rng(model_seed))
         returns, lengths = real_returns(act, env, episodes, limit, env_seed, task=model)
     return Comparison(
         estimate_mean(imagined), estimate_mean(returns), steps / episodes, float(lengths.mean()), unknown / steps, episodes
     )
+
+
+def imagined_return(policy: Any, model: WorldModel, *, episodes: int, seed: int | None) -> Estimate:
+    """The imagined half of `compare`, for when there is no real env or no step of it to spare."""
+    model_seed, action_seed = spawn_seeds(seed, 2)
+    act, limit = policy_for(policy, model, seed=action_seed), model.time_limit or DEFAULT_TIME_LIMIT
+    with one_thread():
+        return estimate_mean(_imagine(act, model, episodes, limit, np.random.default_rng(model_seed))[0])
 
 
 def policy_for(policy: Any, env: Any, *, seed: int, deterministic: bool = True) -> BatchPolicy:
@@ -77,7 +85,7 @@ def policy_for(policy: Any, env: Any, *, seed: int, deterministic: bool = True) 
     return batch_policy(raw, env.observation_space, env.action_space, seed=seed, deterministic=deterministic)
 
 
-def imagined_returns(
+def _imagine(
     act: BatchPolicy, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int, int]:
     """Each episode's return, the number of steps, and how many of those were unknown. Episodes run side by side."""

@@ -13,6 +13,8 @@ from worldmodels.models.layers import Reader, SiteReader, mlp
 from worldmodels.models.losses import Score
 from worldmodels.models.training import take
 
+_BRANCHES_BEFORE_REALS = 3  # each of them is split again by the mixture
+
 
 class Proposal(NamedTuple):
     """A generator's outcomes for B conditions, beside the real ones."""
@@ -39,7 +41,7 @@ def propose(
     """Up to `branches` outcomes a condition, whose odds and real values carry the generator's gradients."""
     context = generator.read(condition)
     count = len(context.summary)
-    chooser = Branches(count, branches, rng)
+    chooser = Branches(count, min(branches, _BRANCHES_BEFORE_REALS) if generator.reals else branches, rng)
     with torch.no_grad():
         path, _ = generator.walk(context, chooser)
     log_prob, mixture = generator.follow(context, path)

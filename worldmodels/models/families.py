@@ -22,7 +22,7 @@ from worldmodels.models.tabular import Tabular, is_countable
 from worldmodels.models.world_model import WorldModel, as_model
 
 FAMILIES = ("sgan", "gp-wgan", "deterministic", "tabular", "density")
-_SHAPE_OPTIONS = {"width", "depth", "components", "members", "recipe", "latents", "autoencoder_steps"}
+SHAPE_OPTIONS = {"width", "depth", "components", "members", "recipe", "latents", "autoencoder_steps"}
 _RARELY = 1e-3  # the share of held-out steps that a table may fail to foresee and still be chosen outright
 _FLOOR = np.log(1e-4)  # in a comparison, no one step costs more than this
 _LEAST_TO_SCORE = 200
@@ -90,9 +90,7 @@ def fit(
         raise
 
 
-def _check_request(data: Transitions, family: str, options: dict[str, Any], previous: WorldModel | None) -> None:
-    if not isinstance(data, Transitions):
-        raise TypeError(f"fit needs Transitions, from collect or Transitions.load; got {type(data).__name__}.")
+def check_family(family: str, options: dict[str, Any]) -> None:
     if family not in (*FAMILIES, "auto"):
         raise ValueError(f"Unknown model family {family!r}. Choose one of: auto, {', '.join(FAMILIES)}.")
     valid = [] if family == "tabular" else [field.name for field in dataclasses.fields(NeuralConfig)]
@@ -100,6 +98,13 @@ def _check_request(data: Transitions, family: str, options: dict[str, Any], prev
         raise ValueError(
             f"Unknown option {unknown[0]!r} for {family!r}. Valid options: {', '.join([*valid, 'init', 'seed'])}."
         )
+    NeuralConfig(**options)
+
+
+def _check_request(data: Transitions, family: str, options: dict[str, Any], previous: WorldModel | None) -> None:
+    if not isinstance(data, Transitions):
+        raise TypeError(f"fit needs Transitions, from collect or Transitions.load; got {type(data).__name__}.")
+    check_family(family, options)
     if not len(data):
         raise ValueError("The data set is empty, so there is nothing to fit. Collect some transitions first.")
     if previous:
@@ -108,7 +113,7 @@ def _check_request(data: Transitions, family: str, options: dict[str, Any], prev
             raise ValueError(f"init is a {previous.family!r} model and cannot become {family!r}. Leave one of them out.")
         if previous.description.labels != data.description.labels:
             raise ValueError("init and the data give their text labels different codes. Fit a new model.")
-        if fixed := sorted(_SHAPE_OPTIONS & set(options)):
+        if fixed := sorted(SHAPE_OPTIONS & set(options)):
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
 
 

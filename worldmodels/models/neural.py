@@ -105,8 +105,8 @@ class Neural:
         with torch.inference_mode(), one_thread():
             for start in range(0, batches.size(obs), self._rows_a_pass):
                 rows = slice(start, start + self._rows_a_pass)
-                now, _, condition = self._read(*batches.take((obs, action), rows))
-                choices, possible = encoding.choices(now, encoding.layout.read(batches.take(next_obs, rows)))
+                now, inputs, condition = self._read(*batches.take((obs, action), rows))
+                choices, possible = encoding.choices(now, inputs, encoding.layout.read(batches.take(next_obs, rows)))
                 each = torch.stack([log_likelihood(member, condition, choices) for member in self.networks.members])
                 units = encoding.changes.real_mask(choices.picks, choices.reals).double() @ torch.tensor(
                     np.log(encoding.changes.scale)
@@ -137,8 +137,8 @@ class Neural:
             drawn = generator.draw(*batches.take((obs, action), row_of_draw), rng, noisy=noisy)
             next_obs = encoding.snap(drawn)
             after = encoding.layout.read(next_obs)
-            choices, _ = encoding.choices(now.take(row_of_draw), after)
             condition, inputs = take((condition, inputs), rows)
+            choices, _ = encoding.choices(now.take(row_of_draw), inputs, after)
             cells, columns = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
         else:
             draws = Draws(row_of_draw, rng) if noisy else Likeliest(row_of_draw, rng)

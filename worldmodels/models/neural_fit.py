@@ -10,7 +10,7 @@ from worldmodels.data import batches
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.camera import CameraConfig
-from worldmodels.encoding.encoding import Choices, Encoding
+from worldmodels.encoding.encoding import Choices, Encoding, Steps
 from worldmodels.encoding.layout import Layout
 from worldmodels.models.neural import Architecture, Networks, Neural
 from worldmodels.models.paper import Pixels
@@ -18,6 +18,7 @@ from worldmodels.models.recipes import NeuralConfig, Run, train_head, train_memb
 from worldmodels.models.training import Examples, map_tensors, one_thread
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
+_JITTERED_ROWS = 100_000
 _RARE = 30  # an outcome seen less often than this is never held out, lest the network never see it
 
 
@@ -32,42 +33,60 @@ def fit_neural(
     previous: Neural | None,
 ) -> Neural:
     """On Ctrl-C, the exception carries the dynamics so far as `partial`."""
-    init_seed, split_seed, train_seed, camera_seed = spawn_seeds(seed, 4)
+    init_seed, data_seed, train_seed, camera_seed = spawn_seeds(seed, 4)
     with one_thread(), seeded_globals(init_seed), torch.enable_grad():
         camera = CameraConfig(config.latents, config.autoencoder_steps, camera_seed, progress)
         layout = Layout.fit(data, previous.encoding.layout if previous else None, camera)
-        now, after = layout.read(data.obs), layout.read(data.next_obs)
-        encoding = Encoding.fit(data, layout, now, after, previous.encoding if previous else None)
+        rng = np.random.default_rng(data_seed)
+        source, steps = _training_steps(data, layout, rng)
+        encoding = Encoding.fit(steps, layout, data.action_space, previous.encoding if previous else None)
         architecture = _architecture(data, family, encoding, config, previous)
         networks = Networks(encoding, architecture)
         if previous:
             _inherit(networks, previous.networks)
         networks.to(device)
 
-        first, inverse = batches.distinct((now[:3], data.action, after[:2], data.reward, data.terminated))
-        now, after = now.take(first), after.take(first)
-        inputs = encoding.inputs(now, batches.take(data.action, first))
-        condition, choices = encoding.condition(now.cells, inputs), encoding.choices(now, after)[0]
-        payoff = (
-            encoding.payoff_condition(condition, inputs, choices, *map(torch.from_numpy, after[:2])),
-            encoding.payoff_choices(data.terminated[first], data.reward[first])[0],
+        first, inverse = batches.distinct(steps)
+        now, action, after, payoff = steps.take(first)
+        inputs = encoding.inputs(now, action)
+        condition, choices = encoding.condition(now.cells, inputs), encoding.choices(now, inputs, after)[0]
+        head_rows = (
+            encoding.payoff_condition(condition, inputs, choices, *map(torch.from_numpy, (after.cells, after.columns))),
+            encoding.payoff_choices(torch.from_numpy(payoff)),
         )
-        counts = _counts(data, inverse, _rare(choices, inverse) | _rare(payoff[1], inverse), split_seed)
+        counts = _counts(data, source, inverse, _rare(choices, inverse) | _rare(head_rows[1], inverse), rng)
         situation = batches.distinct((now.cells, inputs.numpy()))[1]
-        steps: Any = (condition, choices)
+        head_examples = _examples(head_rows, counts, situation, len(data), device)
         if architecture.pixels:
-            steps = architecture.pixels.rows(*batches.take((data.obs, data.action, data.next_obs), first))
-            situation = np.zeros_like(situation)  # the paper weighs all rows alike
+            rows, row_of = np.unique(source[first], return_inverse=True)
+            pixels = architecture.pixels.rows(*batches.take((data.obs, data.action, data.next_obs), rows))
+            merged = np.bincount(row_of, counts[0]), np.bincount(row_of, counts[1])
+            examples = _examples(pixels, merged, np.zeros_like(rows), len(data), device)  # the paper weighs all rows alike
+        else:
+            examples = _examples((condition, choices), counts, situation, len(data), device)
 
         run = Run(config, torch.Generator(device).manual_seed(train_seed), progress)
         try:
-            train_head(networks.head, _examples(payoff, counts, situation, device), run)
+            train_head(networks.head, head_examples, run)
             for member in networks.members:
-                train_member(member, family, encoding.signature, _examples(steps, counts, situation, device), run)
+                train_member(member, family, encoding, examples, run)
         except KeyboardInterrupt as interrupt:
             interrupt.partial = _finished(family, encoding, architecture, networks)  # type: ignore[attr-defined]
             raise
         return _finished(family, encoding, architecture, networks)
+
+
+def _training_steps(data: Transitions, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, Steps]:
+    """The steps to train on, and the row of `data` behind each.
+
+    A rollout reads its own imperfect camera frames, so the networks meet each real one several times with errors.
+    """
+    source, steps = np.arange(len(data)), Steps.read(data, layout)
+    if layout.lossless:
+        return source, steps
+    source = source.repeat(_JITTERED_ROWS // len(data) + 1)
+    steps = steps.take(source)
+    return source, steps._replace(now=layout.jittered(steps.now, rng))
 
 
 def _architecture(
@@ -109,21 +128,21 @@ def _rare(choices: Choices, inverse: np.ndarray) -> np.ndarray:
     return rare
 
 
-def _counts(data: Transitions, inverse: np.ndarray, rare: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _counts(data: Transitions, source: np.ndarray, inverse: np.ndarray, rare: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """How often each distinct row occurs in training and held out. Too little data serves as both."""
     total = np.bincount(inverse).astype(np.float64)
     if len(data) >= _LEAST_ROWS_TO_HOLD_OUT:
-        held = data.held_out_rows(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(data)), np.random.default_rng(seed))
-        held_out = np.bincount(inverse, held) * ~rare
-        if 0 < held_out.sum() < len(data) / 2:
+        held = data.held_out_rows(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(data)), rng)
+        held_out = np.bincount(inverse, held[source]) * ~rare
+        if 0 < held_out.sum() < len(source) / 2:
             return total - held_out, held_out
     return total, total
 
 
-def _examples(rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.ndarray, device: torch.device) -> Examples:
+def _examples(rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.ndarray, count: int, device: torch.device) -> Examples:
     # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
     weight = counts[0] / np.sqrt(np.bincount(situation, counts[0]).clip(1))[situation]
     tensors = map_tensors(lambda tensor: tensor.to(device), (rows, torch.tensor(weight), torch.tensor(counts[1])))
-    return Examples(*tensors, count=int(counts[0].sum()))
+    return Examples(*tensors, count=count)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from worldmodels.encoding.encoding import Choices, Condition, Signature
+from worldmodels.encoding.encoding import Choices, Condition, Encoding
 from worldmodels.models import losses
 from worldmodels.models.critic import Critic, Proposal, propose
 from worldmodels.models.generator import Generator
@@ -35,7 +35,7 @@ class NeuralConfig:
     members: int = 1  # networks in the ensemble
     branches: int = 8  # outcomes of each condition that a critic judges
     recipe: Literal["fast", "paper"] = "fast"
-    latents: int = 14  # the most numbers that may stand for one camera frame
+    latents: int = 15  # the most numbers that may stand for one camera frame
     autoencoder_steps: int = 3000
 
     def __post_init__(self) -> None:
@@ -71,11 +71,11 @@ def train_head(head: Generator, examples: Examples, run: Run) -> None:
         _train(head, plan, examples, run, "reward and termination")
 
 
-def train_member(network: Any, family: str, signature: Signature, examples: Examples, run: Run) -> None:
+def train_member(network: Any, family: str, encoding: Encoding, examples: Examples, run: Run) -> None:
     if isinstance(network, PaperGenerator):
         _train(network, _paper_plan(network, family, run), examples, run, family)
     elif network.has_choices:
-        _train(network, _fast_plan(network, family, signature, examples, run), examples, run, family)
+        _train(network, _fast_plan(network, family, encoding, examples, run), examples, run, family)
 
 
 def _train(network: torch.nn.Module, plan: Plan, examples: Examples, run: Run, label: str) -> None:
@@ -89,17 +89,19 @@ def _pull(examples: Examples, batch_size: int) -> float:
     return min(0.25, 2 * math.sqrt(min(batch_size, len(examples.train)) / examples.count))
 
 
-def _schedule(generator: Generator, family: str, examples: Examples) -> tuple[int, int]:
+def _schedule(generator: Generator, family: str, encoding: Encoding, examples: Examples) -> tuple[int, int]:
     """Steps and batch size: short for a table of few rows, long where rules must be found among many cells."""
     sites = 1 if generator.grid is None else generator.grid.finder(examples.rows[0].cells[:256]).cells.shape[1]
     if len(examples.train) * sites <= 4 * _WHOLE_BATCH and len(examples.train) <= _WHOLE_BATCH and not generator.reals:
         return 1000, _WHOLE_BATCH
+    if not encoding.layout.lossless:  # in footage, the few frames at which paths part hold all of the randomness
+        return min(1000 + examples.count, 20_000 if family == "density" else 8000), 256
     hard = sites > 4 or generator.reals > (0 if family in ("sgan", "gp-wgan") else 6)
     return 5000 if hard else 3000, min(256, max(32, _SITES_A_BATCH // sites))
 
 
-def _fast_plan(generator: Generator, family: str, signature: Signature, examples: Examples, run: Run) -> Plan:
-    config, (steps, batch_size) = run.config, _schedule(generator, family, examples)
+def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: Examples, run: Run) -> Plan:
+    config, (steps, batch_size) = run.config, _schedule(generator, family, encoding, examples)
     steps, batch_size = config.steps or steps, config.batch_size or batch_size
     pull = _pull(examples, batch_size)
 
@@ -110,7 +112,7 @@ def _fast_plan(generator: Generator, family: str, signature: Signature, examples
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
         objective = Likelihood(generator, descent) if family == "density" else SquaredError(generator, proposal, descent)
         return Plan(objective, steps, batch_size)
-    critic = Critic(signature, generator, generator.width).to(run.rng.device)
+    critic = Critic(encoding.signature, generator, generator.width).to(run.rng.device)
     rate = config.learning_rate or 0.1 / generator.width
     adversarial = Adversarial(
         generator=generator,

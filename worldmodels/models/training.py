@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from worldmodels.models.layers import Table
 
-_CHECKS = 12
+_CHECKS = (0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)  # dense early on, when small data overfits
 _SCORED_ROWS = 4096
 _LARGEST_TIE = 0.05  # in nats or standard deviations; a larger loss is never put down to chance
 _STRONGEST_PULL = 0.5  # Adam's steps never exceed about 1, so a stronger pull would silence real inputs too
@@ -29,6 +29,17 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def _without_denormals() -> Iterator[None]:
+    """The odds of dead branches sink into denormal numbers, on which a CPU is many times slower."""
+    was_flushing = (torch.tensor(1e-40) * 1).item() == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
 
 
 def map_tensors(function: Any, tree: Any) -> Any:
@@ -50,7 +61,7 @@ class Examples:
     rows: Any
     train: Tensor
     held_out: Tensor
-    count: int  # the transitions behind `train`
+    count: int  # the transitions behind these rows
 
 
 class Descent:
@@ -91,6 +102,7 @@ class Objective(Protocol):
         """A loss for each row, by which checkpoints are compared."""
 
 
+@_without_denormals()
 def train(
     network: nn.Module,
     objective: Objective,
@@ -106,7 +118,7 @@ def train(
     averaged, current = list(average.parameters()), [parameter.detach() for parameter in network.parameters()]
     selection = _Selection(objective, examples, batch_size, rng, copy.deepcopy(network.state_dict()))
     batches = _batches(examples, batch_size, rng)
-    checks = {math.ceil(steps * check / _CHECKS) for check in range(1, _CHECKS + 1)}
+    checks = {math.ceil(steps * share) for share in _CHECKS}
     try:
         for step in tqdm(range(1, steps + 1), desc=label, unit="step", disable=label is None, leave=False):
             objective.step(*next(batches), (step - 1) / steps)

@@ -1,0 +1,52 @@
+"""The command line. Each verb is a thin call of the public names, which it imports late so that --help is quick."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import click
+
+from worldmodels import __version__
+from worldmodels.cli import benchmark, data, demo, models
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(__version__)
+def worldmodels() -> None:
+    """Turn transitions from an env, a log or a video into a learned env whose randomness is right."""
+
+
+for _command in (
+    *(demo.demo, data.collect, data.import_),
+    *(models.fit, models.evaluate, models.train, models.rollout, benchmark.benchmark),
+):
+    worldmodels.add_command(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Any failure is one line on stderr and a non-zero exit. Set WORLDMODELS_TRACEBACK=1 to see where it arose."""
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # our own message names the damaged file
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {_one_line(message)}", err=True)
+            worldmodels.main(arguments, "worldmodels", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"Error: {_one_line(error.format_message())}", err=True)
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("WORLDMODELS_TRACEBACK"):
+            raise
+        click.echo(f"Error: {_one_line(error) or type(error).__name__}", err=True)
+        sys.exit(1)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())

@@ -1,0 +1,194 @@
+"""Dyna with unmodified Stable-Baselines3 agents: collect, fit, train in the model, and repeat."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from tqdm.auto import tqdm
+
+from worldmodels.control.agents import N_ENVS, make_agent, require_suitable
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+from worldmodels.data.collect import collect, opened, time_limit_of
+from worldmodels.data.randomness import seeded_globals, spawn_seeds
+from worldmodels.data.spaces import require_same_spaces
+from worldmodels.data.transitions import Transitions
+from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, imagined_return
+from worldmodels.models.families import SHAPE_OPTIONS, SmallDataWarning, check_family, fit
+from worldmodels.models.training import one_thread
+from worldmodels.models.world_model import WorldModel
+from worldmodels.simulation.adapters import RawAgent
+from worldmodels.simulation.sb3 import make_sb3_env
+
+_TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
+
+
+class Round(NamedTuple):
+    real_steps: int
+    real_return: float | None  # of the real episodes that ended in this round's collection
+    imagined_return: float  # of the agent after this round's training
+
+
+@dataclass
+class DynaResult:
+    """`agent` acts on the env's raw observations; `agent.agent` is the SB3 object itself."""
+
+    data: Transitions
+    model: WorldModel
+    agent: RawAgent
+    rounds: list[Round] = field(default_factory=list)
+
+
+def dyna(
+    algorithm: type[BaseAlgorithm],
+    env: str | gym.Env,
+    *,
+    real_steps: int,
+    model: str = "auto",
+    algorithm_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    imagined_steps: int | None = None,
+    rollout_length: int = 50,
+    data: Transitions | None = None,
+    checkpoint: str | Path | None = None,
+    logger: Logger | None = None,
+    callback: Callable[[DynaResult], bool | None] | None = None,
+    progress: bool = True,
+) -> DynaResult:
+    """Train an SB3 agent on at most `real_steps` steps of `env`, spread over four to eight rounds.
+
+    Each round collects with the current agent, refits from the last model, and trains the agent for
+    `imagined_steps` on rollouts of `rollout_length` that branch from visited states. `callback` sees the result
+    after each round, and stops the run by returning True.
+
+    `data` holds real steps already taken, which count towards the budget. Any exception carries those taken so
+    far as `partial`. With `checkpoint` they are also kept in that file, from which the same call goes on.
+    """
+    if not isinstance(real_steps, int | np.integer) or real_steps < 1:
+        raise ValueError(f"real_steps must be a whole number of at least 1, got {real_steps!r}.")
+    check_family(model, dict(model_options or {}))
+    if checkpoint is not None and Path(checkpoint).exists():
+        if data is not None:
+            raise ValueError(f"Both data and {checkpoint} hold earlier steps. Pass one, or add them up and save that.")
+        data = Transitions.load(checkpoint)
+    with opened(env) as real:
+        if not isinstance(real, gym.Env):
+            raise TypeError("dyna needs a single env or its id, not a vector env.")
+        require_suitable(algorithm, real.action_space)
+        if data is not None:
+            require_same_spaces(data, real, "the earlier data", "the env")
+        steps = imagined_steps or (150_000 if issubclass(algorithm, OnPolicyAlgorithm) else 80_000)
+        learner = _Learner(algorithm, model, dict(algorithm_options or {}), dict(model_options or {}), steps, rollout_length, logger)
+        log = _RealSteps(data, checkpoint)
+        # A round should be long enough to play an episode out, or the late parts of one are never seen.
+        per_round = math.ceil(max(real_steps / 8, min(time_limit_of(real) or 0, real_steps / 4)))
+        try:
+            with tqdm(total=real_steps, initial=len(log), desc="dyna", unit="real step", disable=not progress) as bar:
+                result = None
+                while result is None or len(log) < real_steps:
+                    # Seeds follow the step count, so a resumed run does not replay the episodes that it has.
+                    collect_seed, learn_seed = spawn_seeds(None if seed is None else seed * 1_000_003 + len(log), 2)
+                    fresh = None
+                    if result is not None or not len(log):
+                        count = min(per_round, real_steps - len(log))
+                        fresh = log.extend(real, count, result.agent if result else None, collect_seed)
+                        bar.update(count)
+                    result = learner.improve(result, log.data, fresh, learn_seed, math.ceil(len(log) / per_round))
+                    bar.set_postfix(imagined_return=f"{result.rounds[-1].imagined_return:.4g}")
+                    if callback is not None and callback(result):
+                        break
+        except (Exception, KeyboardInterrupt) as error:
+            error.partial = log.data  # type: ignore[union-attr]
+            error.add_note(f"All {len(log):,} real steps are in this exception's `partial`; go on with dyna(data=...).")
+            raise
+    return result
+
+
+class _RealSteps:
+    """The real data, on disk as well if there is a checkpoint."""
+
+    def __init__(self, data: Any, checkpoint: str | Path | None) -> None:
+        self.data, self.checkpoint = data, checkpoint
+
+    def __len__(self) -> int:
+        return 0 if self.data is None else len(self.data)
+
+    def extend(self, env: gym.Env, count: int, policy: Any, seed: int) -> Transitions:
+        try:
+            fresh = collect(env, count, policy=policy, seed=seed, progress=False)
+        except (Exception, KeyboardInterrupt) as error:
+            self._keep(getattr(error, "partial", None))
+            raise
+        self._keep(fresh)
+        return fresh
+
+    def _keep(self, fresh: Transitions | None) -> None:
+        if fresh:
+            self.data = self.data + fresh if self.data else fresh
+            if self.checkpoint is not None:
+                self.data.save(self.checkpoint)
+
+
+@dataclass(frozen=True)
+class _Learner:
+    algorithm: type[BaseAlgorithm]
+    family: str
+    algorithm_options: dict[str, Any]
+    model_options: dict[str, Any]
+    imagined_steps: int
+    rollout_length: int
+    logger: Logger | None
+
+    def improve(
+        self, last: DynaResult | None, data: Transitions, fresh: Transitions | None, seed: int, round_number: int
+    ) -> DynaResult:
+        fit_seed, env_seed, agent_seed, score_seed = spawn_seeds(seed, 4)
+        model = self._refit(data, last.model if last else None, fit_seed)
+
+        def visited(count: int, rng: np.random.Generator) -> Batch:
+            starts = model.sample_starts(count, rng)
+            branching = rng.random(count) >= _TRUE_STARTS
+            batches.put(starts, branching, batches.take(data.obs, rng.integers(len(data), size=branching.sum())))
+            return starts
+
+        limit = model.time_limit or DEFAULT_TIME_LIMIT
+        env = make_sb3_env(model, N_ENVS, seed=env_seed, max_episode_steps=min(self.rollout_length, limit), start_fn=visited)
+        with seeded_globals(agent_seed), one_thread():
+            if last is None:
+                agent = make_agent(self.algorithm, env, agent_seed, self.algorithm_options)
+                if self.logger is not None:
+                    agent.set_logger(self.logger)
+            else:
+                agent = last.agent.agent
+                agent.set_env(env)
+            # A resumed run has a new agent, which makes up for the rounds that it missed.
+            agent.learn(self.imagined_steps * (1 if last else min(round_number, 4)), reset_num_timesteps=False)
+        imagined = imagined_return(agent, model, episodes=32, seed=score_seed)
+        summary = Round(len(data), _mean_return(fresh) if fresh else None, imagined.mean)
+        for name, value in summary._asdict().items():
+            if value is not None:
+                agent.logger.record(f"dyna/{name}", value)
+        agent.logger.dump(agent.num_timesteps)
+        return DynaResult(data, model, RawAgent(agent, model), [*(last.rounds if last else []), summary])
+
+    def _refit(self, data: Transitions, last: WorldModel | None, seed: int) -> WorldModel:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SmallDataWarning)  # little data is the point
+            if last is None or last.family == "tabular":  # a table is counted afresh, and may have been outgrown
+                return fit(data, self.family, seed=seed, progress=False, **self.model_options)
+            options = {name: value for name, value in self.model_options.items() if name not in SHAPE_OPTIONS}
+            return fit(data, init=last, seed=seed, progress=False, **options)
+
+
+def _mean_return(data: Transitions) -> float | None:
+    ended = np.bincount(data.episode, data.terminated | data.truncated) > 0
+    return float(np.bincount(data.episode, data.reward)[ended].mean()) if ended.any() else None

@@ -1,0 +1,131 @@
+"""Sampling-based model-predictive control."""
+
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.control.planner import Planner
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+from worldmodels.data.randomness import spawn_seeds
+from worldmodels.data.spaces import bounds
+from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.simulation.adapters import ActionAdapter
+
+_ELITE_SHARE = 0.1
+_KNOT_SPACING = 4  # steps between the independent values of a continuous plan
+_HOLD = 0.3  # the chance that a discrete plan repeats its last action
+
+
+class MPC(Planner):
+    """At each step, search for the best next `horizon` actions by the cross-entropy method, and take the first.
+
+    Each of `plans` candidates is scored by its mean discounted return over `outcomes` draws, and nothing after
+    a termination counts. The planner keeps no state but its own random stream, so one serves any number of envs.
+    By default a model whose draws barely differ gets 2 outcomes a plan, and any other 16.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel | str | Path,
+        *,
+        horizon: int | None = None,
+        seed: int | None = None,
+        plans: int = 96,
+        outcomes: int | None = None,
+        rounds: int = 3,
+        gamma: float = 0.99,
+    ) -> None:
+        super().__init__(as_model(model), gamma)
+        for name, value in {"horizon": horizon, "plans": plans, "outcomes": outcomes, "rounds": rounds}.items():
+            if value is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, got {value}.")
+        self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
+        self._actions = ActionAdapter(self.model.action_space)
+        self.horizon = horizon or min(20, self.model.time_limit or 20)
+        self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
+
+    def act(self, obs: Batch) -> Batch:
+        space: Any = self._actions.space
+        count, rows = batches.size(obs), np.arange(batches.size(obs))[:, None]
+        search = (_Gaussian if isinstance(space, gym.spaces.Box) else _Categorical)(space, count, self.horizon)
+        elites = search.draw(0, self._rng)
+        for _ in range(self.rounds):
+            plans = np.concatenate([elites, search.draw(self.plans - elites.shape[1], self._rng)], axis=1)
+            best = np.argsort(-self._returns(obs, plans), axis=1)[:, : max(1, round(_ELITE_SHARE * self.plans))]
+            elites = plans[rows, best]
+            search.refit(elites)
+        return self._actions(search.first_action(elites).reshape(count, *space.shape).astype(space.dtype))
+
+    def _returns(self, obs: Batch, plans: np.ndarray) -> np.ndarray:
+        """(rows, plans) from plans of shape (rows, plans, horizon, values)."""
+        space: Any = self._actions.space
+        steps = plans.reshape(-1, self.horizon, *space.shape).astype(space.dtype).repeat(self.outcomes, axis=0)
+        state = batches.repeat(obs, plans.shape[1] * self.outcomes)
+        returns, live = np.zeros(len(steps)), np.arange(len(steps))
+        for step in range(self.horizon):
+            state, reward, terminated, _ = self.model.sample_unchecked(state, self._actions(steps[live, step]), self._rng)
+            returns[live] += self.gamma**step * reward
+            if terminated.all():
+                break
+            if terminated.any():
+                state, live = batches.take(state, ~terminated), live[~terminated]
+        return returns.reshape(*plans.shape[:2], self.outcomes).mean(axis=2)  # type: ignore[no-any-return]
+
+    def _is_noisy(self) -> bool:
+        """Whether two draws of a step differ by more than a small part of the step itself."""
+        obs, action, _ = batches.take(self.model.experience.examples, slice(256))
+        first, second = (self.model.with_task(unknown="flag").sample(obs, action, self._rng) for _ in range(2))
+        start, one, other = map(batches.as_matrix, (obs, first.next_obs, second.next_obs))
+        noisy_state = (np.abs(one - other).mean(axis=0) > 0.1 * np.abs(one - start).mean(axis=0)).any()
+        return bool(noisy_state or np.abs(first.reward - second.reward).mean() > 0.2 * first.reward.std())
+
+
+class _Gaussian:
+    """Smooth plans: white noise averages out in most systems, and never finds a sustained push."""
+
+    def __init__(self, space: gym.spaces.Box, rows: int, horizon: int) -> None:
+        self.low, self.high = space.low.ravel(), space.high.ravel()
+        self.mean = np.zeros((rows, 1, horizon, len(self.low))) + (self.low + self.high) / 2
+        self.spread = np.zeros_like(self.mean) + (self.high - self.low) / 2
+        knots = np.arange(0, horizon + _KNOT_SPACING, _KNOT_SPACING)
+        blend = (1 - np.abs(np.arange(horizon)[:, None] - knots) / _KNOT_SPACING).clip(0)
+        self.blend = blend / np.linalg.norm(blend, axis=1, keepdims=True)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        noise = self.blend @ rng.standard_normal((len(self.mean), count, self.blend.shape[1], len(self.low)))
+        plans: np.ndarray = (self.mean + self.spread * noise).clip(self.low, self.high)
+        return plans
+
+    def refit(self, elites: np.ndarray) -> None:
+        self.mean, self.spread = elites.mean(axis=1, keepdims=True), elites.std(axis=1, keepdims=True)
+
+    def first_action(self, elites: np.ndarray) -> np.ndarray:
+        return elites[:, 0, 0]
+
+
+class _Categorical:
+    def __init__(self, space: gym.Space, rows: int, horizon: int) -> None:
+        sizes = bounds(space)[1].ravel().astype(np.int64) + 1
+        self.options = np.arange(sizes.max())
+        self.uniform = (self.options < sizes[:, None]) / sizes[:, None]
+        self.odds = np.tile(self.uniform, (rows, 1, horizon, 1, 1))
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        shape = (len(self.odds), count, *self.odds.shape[2:4])
+        plans: np.ndarray = (self.odds.cumsum(axis=4) > rng.random(shape)[..., None]).argmax(axis=4)
+        held = rng.random(shape) < _HOLD
+        for step in range(1, shape[2]):
+            plans[:, :, step] = np.where(held[:, :, step], plans[:, :, step - 1], plans[:, :, step])
+        return plans
+
+    def refit(self, elites: np.ndarray) -> None:
+        self.odds = 0.75 * (elites[..., None] == self.options).mean(axis=1, keepdims=True) + 0.25 * self.uniform
+
+    def first_action(self, elites: np.ndarray) -> np.ndarray:
+        """A vote, weighted by rank: where returns are noisy or tied, the single best plan is mostly luck."""
+        votes = (elites[:, :, 0, :, None] == self.options) / np.sqrt(1 + np.arange(elites.shape[1]))[:, None, None]
+        chosen: np.ndarray = votes.sum(axis=1).argmax(axis=2)
+        return chosen
