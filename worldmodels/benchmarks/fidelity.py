@@ -98,8 +98,9 @@ def run(
             summary(runs, "l1", ".3f"),
             *(summary(runs, name, ".1%", spread=False) for name in ("validity", "raw_validity")),
             summary(runs, "fit_seconds", ".1f", spread=False),
+            summary(runs, "rare_kept", ".2f", spread=False),
             f"{sum(run.get('l1', FAILED_L1) >= FAILED_L1 for run in runs)} of {len(runs)}",
         ]
         for key, runs in grouped(results, "row", "family").items()
     ]
-    return table(lines, ["row", "family", "L1", "valid", "raw valid", "fit (s)", "failed"]) + failures(results)
+    return table(lines, ["row", "family", "L1", "valid", "raw valid", "fit (s)", "rare kept", "failed"]) + failures(results)

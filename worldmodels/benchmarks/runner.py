@@ -2,16 +2,18 @@
 
 import fnmatch
 import json
+import math
 import os
+import statistics
 import platform
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import joblib
-import numpy as np
 from tabulate import tabulate
 from tqdm.auto import tqdm
 
@@ -19,6 +21,7 @@ from worldmodels.data.container import atomic_path
 from worldmodels.models.training import one_thread
 
 Result = dict[str, Any]
+Case = Callable[..., Result]  # from a seed to named figures
 
 
 class Job(NamedTuple):
@@ -33,13 +36,34 @@ def run_jobs(jobs: Sequence[Job], path: Path, *, workers: int = 1, progress: boo
     """
     finished = {_key(entry["settings"]): entry for entry in _read(path)}
     waiting = [job for job in jobs if "error" in finished.get(_key(job.settings), {"error": "not run"})]
-    parallel = joblib.Parallel(workers, return_as="generator", batch_size=1)
+    parallel = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
     results = parallel(joblib.delayed(_attempt)(job) for job in waiting)
     for entry in tqdm(results, total=len(waiting), desc=path.stem, unit="job", disable=not progress):
         finished[_key(entry["settings"])] = entry
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps({"machine": _machine(), "results": list(finished.values())}, indent=1))
     return [job.settings | finished[_key(job.settings)] for job in jobs]
+
+
+def run_cases(
+    cases: Mapping[str, Case], path: Path, rows: Sequence[str], seeds: Sequence[int], workers: int
+) -> tuple[list[Result], str]:
+    """Run each chosen case on each seed. The text has one table for each run of cases that report the same figures."""
+    jobs = [
+        Job(partial(_run_case, cases[case]), {"case": case, "seed": seed})
+        for case in choose(rows, cases, "row")
+        for seed in seeds
+    ]
+    results = run_jobs(jobs, path, workers=workers)
+    tables: dict[tuple[str, ...], list[list[str]]] = {}
+    for (case,), runs in grouped((result for result in results if "error" not in result), "case").items():
+        names = tuple(name for name, value in runs[0].items() if isinstance(value, int | float) and name != "seed")
+        tables.setdefault(names, []).append([case, *(summary(runs, name) for name in names)])
+    return results, "\n\n".join(table(lines, ["row", *names]) for names, lines in tables.items()) + failures(results)
+
+
+def _run_case(function: Case, case: str, seed: int) -> Result:
+    return function(seed=seed)
 
 
 def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
@@ -63,12 +87,12 @@ def grouped(results: Iterable[Result], *keys: str) -> dict[tuple[Any, ...], list
     return groups
 
 
-def summary(results: Iterable[Result], key: str, form: str, *, spread: bool = True) -> str:
+def summary(results: Iterable[Result], key: str, form: str | None = None, *, spread: bool = True) -> str:
     """The median over the runs that finished, with the least and the greatest."""
     values = [result[key] for result in results if result.get(key) is not None]
     if not values:
         return "-"
-    low, middle, high = (format(value, form) for value in np.percentile(values, [0, 50, 100]))
+    low, middle, high = (_formatted(pick(values), form) for pick in (min, statistics.median, max))
     return f"{middle} ({low} to {high})" if spread and low != high else middle
 
 
@@ -78,6 +102,10 @@ def table(rows: Iterable[Iterable[Any]], headers: Sequence[str]) -> str:
 
 def failures(results: Iterable[Result]) -> str:
     return "".join(f"\nFailed: {result['settings']}: {result['error']}" for result in results if "error" in result)
+
+
+def _formatted(value: float, form: str | None) -> str:
+    return "never" if value == math.inf else format(value, form or (",.0f" if abs(value) >= 100 else ".3g"))
 
 
 def _attempt(job: Job) -> Result:

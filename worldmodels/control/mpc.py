@@ -16,7 +16,7 @@ from worldmodels.simulation.adapters import ActionAdapter
 
 _ELITE_SHARE = 0.1
 _KNOT_SPACING = 4  # steps between the independent values of a continuous plan
-_HOLD = 0.3  # the chance that a discrete plan repeats its last action
+_SHARPNESS = 1.0  # of the soft maximum, per standard deviation of returns
 
 
 class MPC(Planner):
@@ -44,20 +44,24 @@ class MPC(Planner):
                 raise ValueError(f"{name} must be at least 1, got {value}.")
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
         self._actions = ActionAdapter(self.model.action_space)
-        self.horizon = horizon or min(20, self.model.time_limit or 20)
+        # Discrete tasks tend to pay only at an end, which has to be seen from afar.
+        usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 40
+        self.horizon = horizon or min(usual, self.model.time_limit or usual)
         self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
 
     def act(self, obs: Batch) -> Batch:
         space: Any = self._actions.space
         count, rows = batches.size(obs), np.arange(batches.size(obs))[:, None]
         search = (_Gaussian if isinstance(space, gym.spaces.Box) else _Categorical)(space, count, self.horizon)
-        elites = search.draw(0, self._rng)
+        elites, tried = search.draw(0, self._rng), []
         for _ in range(self.rounds):
             plans = np.concatenate([elites, search.draw(self.plans - elites.shape[1], self._rng)], axis=1)
-            best = np.argsort(-self._returns(obs, plans), axis=1)[:, : max(1, round(_ELITE_SHARE * self.plans))]
-            elites = plans[rows, best]
+            returns = self._returns(obs, plans)
+            elites = plans[rows, np.argsort(-returns, axis=1)[:, : max(1, round(_ELITE_SHARE * self.plans))]]
             search.refit(elites)
-        return self._actions(search.first_action(elites).reshape(count, *space.shape).astype(space.dtype))
+            tried.append((plans[:, :, 0], returns))
+        firsts, returns = (np.concatenate(part, axis=1) for part in zip(*tried, strict=True))
+        return self._actions(search.choose(firsts, returns).reshape(count, *space.shape).astype(space.dtype))
 
     def _returns(self, obs: Batch, plans: np.ndarray) -> np.ndarray:
         """(rows, plans) from plans of shape (rows, plans, horizon, values)."""
@@ -102,8 +106,9 @@ class _Gaussian:
     def refit(self, elites: np.ndarray) -> None:
         self.mean, self.spread = elites.mean(axis=1, keepdims=True), elites.std(axis=1, keepdims=True)
 
-    def first_action(self, elites: np.ndarray) -> np.ndarray:
-        return elites[:, 0, 0]
+    def choose(self, firsts: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        chosen: np.ndarray = firsts[np.arange(len(firsts)), returns.argmax(axis=1)]
+        return chosen
 
 
 class _Categorical:
@@ -116,16 +121,18 @@ class _Categorical:
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         shape = (len(self.odds), count, *self.odds.shape[2:4])
         plans: np.ndarray = (self.odds.cumsum(axis=4) > rng.random(shape)[..., None]).argmax(axis=4)
-        held = rng.random(shape) < _HOLD
-        for step in range(1, shape[2]):
-            plans[:, :, step] = np.where(held[:, :, step], plans[:, :, step - 1], plans[:, :, step])
         return plans
 
     def refit(self, elites: np.ndarray) -> None:
         self.odds = 0.75 * (elites[..., None] == self.options).mean(axis=1, keepdims=True) + 0.25 * self.uniform
 
-    def first_action(self, elites: np.ndarray) -> np.ndarray:
-        """A vote, weighted by rank: where returns are noisy or tied, the single best plan is mostly luck."""
-        votes = (elites[:, :, 0, :, None] == self.options) / np.sqrt(1 + np.arange(elites.shape[1]))[:, None, None]
-        chosen: np.ndarray = votes.sum(axis=1).argmax(axis=2)
+    def choose(self, firsts: np.ndarray, returns: np.ndarray) -> np.ndarray:
+        """The first action with the best soft maximum of returns.
+
+        The single best plan is mostly luck where returns are noisy, and where they tie it may be a narrow escape.
+        """
+        spread = returns.std(axis=1, keepdims=True).clip(1e-12)
+        weight = np.exp(_SHARPNESS * (returns - returns.max(axis=1, keepdims=True)) / spread)
+        taken = firsts[..., None] == self.options
+        chosen: np.ndarray = ((taken * weight[..., None, None]).sum(axis=1) / (taken.sum(axis=1) + 1)).argmax(axis=2)
         return chosen

@@ -1,5 +1,6 @@
 """Batches as `gymnasium.vector` lays them out: an array, or a dict or tuple of batches."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -19,21 +20,24 @@ def map_leaves(function: Callable[..., Any], *batches: Batch) -> Batch:
 
 
 def leaves(batch: Batch) -> list[np.ndarray]:
-    if isinstance(batch, dict | tuple):
-        return [leaf for part in (batch.values() if isinstance(batch, dict) else batch) for leaf in leaves(part)]
-    return [batch]
+    if not isinstance(batch, (dict, tuple)):
+        return [batch]
+    found = []
+    for part in batch.values() if isinstance(batch, dict) else batch:
+        found += leaves(part)
+    return found
 
 
 def size(batch: Batch) -> int:
-    return len(leaves(batch)[0])
+    return len(batch if type(batch) is np.ndarray else leaves(batch)[0])
 
 
 def take(batch: Batch, rows: Any) -> Batch:
-    return map_leaves(lambda leaf: leaf[rows], batch)
+    return batch[rows] if type(batch) is np.ndarray else map_leaves(lambda leaf: leaf[rows], batch)
 
 
 def copy(batch: Batch) -> Batch:
-    return map_leaves(np.copy, batch)
+    return batch.copy() if type(batch) is np.ndarray else map_leaves(np.ndarray.copy, batch)
 
 
 def put(batch: Batch, rows: Any, values: Batch) -> None:
@@ -53,12 +57,12 @@ def repeat(batch: Batch, times: int) -> Batch:
 
 def flat(array: np.ndarray) -> np.ndarray:
     """(n, ...) as (n, values), also where either is empty."""
-    return array.reshape(len(array), array[:1].size if len(array) else int(np.prod(array.shape[1:])))
+    return array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
 
 
 def as_matrix(batch: Batch) -> np.ndarray:
     """All of a batch's numbers side by side, as float64 (n, values)."""
-    return np.concatenate([flat(leaf) for leaf in leaves(batch)], axis=1, dtype=np.float64)
+    return np.concatenate(list(map(flat, leaves(batch))), axis=1, dtype=np.float64)
 
 
 def rows_equal(first: Batch, second: Batch) -> np.ndarray:

@@ -29,6 +29,8 @@ def leaf_spaces(space: spaces.Space, name: str = "obs") -> dict[str, Any]:
 
 def assemble(space: spaces.Space, arrays: Iterator[np.ndarray]) -> Batch:
     """The inverse of `batches.leaves`."""
+    if type(space) in ARRAY_SPACES:
+        return next(arrays)
     if isinstance(space, spaces.Dict):
         return {key: assemble(part, arrays) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -48,6 +50,8 @@ def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def as_batch(space: spaces.Space, batch: Batch, name: str, *, bounded: bool = True) -> Batch:
     """`batch` in the space's own structure and dtypes, or an error that says what does not fit."""
+    if type(space) in ARRAY_SPACES:  # asking whether a space is a Dict goes through a slow abstract class
+        return _as_array(space, batch, name, bounded)
     if isinstance(space, spaces.Dict):
         if not isinstance(batch, Mapping) or set(batch) != set(space.keys()):
             raise ValueError(f"{name} must be a dict with the keys {list(space.keys())}, got {_brief(batch)}.")
@@ -61,6 +65,8 @@ def as_batch(space: spaces.Space, batch: Batch, name: str, *, bounded: bool = Tr
 
 def one_row(space: spaces.Space, value: Any) -> Batch:
     """One observation or action as an unchecked batch of one."""
+    if type(space) in ARRAY_SPACES:
+        return np.asarray(value)[None]
     if isinstance(space, spaces.Dict) and isinstance(value, Mapping) and set(value) == set(space.keys()):
         return {key: one_row(part, value[key]) for key, part in space.items()}
     if isinstance(space, spaces.Tuple) and isinstance(value, tuple | list) and len(value) == len(space):
@@ -68,11 +74,11 @@ def one_row(space: spaces.Space, value: Any) -> Batch:
     return np.asarray(value)[None] if isinstance(space, ARRAY_SPACES) else value
 
 
-def single(space: spaces.Space, batch: Batch, row: int = 0) -> Any:
+def single(space: Any, batch: Batch, row: int = 0) -> Any:
     """One row as an env hands it out: fresh arrays, and a Python int for Discrete, which can index toy-text tables."""
-    if isinstance(space, spaces.Dict):
-        return {key: single(part, batch[key], row) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
+    if isinstance(batch, dict):
+        return {key: single(space[key], item, row) for key, item in batch.items()}
+    if isinstance(batch, tuple):
         return tuple(single(part, item, row) for part, item in zip(space, batch, strict=True))
     return int(batch[row]) if isinstance(space, spaces.Discrete) else np.array(batch[row])
 
@@ -95,6 +101,9 @@ def _form(space: spaces.Space) -> list[Any]:
 
 def _as_array(space: Any, batch: Any, name: str, bounded: bool) -> np.ndarray:
     array = np.asarray(batch)
+    is_one_index = type(space) is spaces.Discrete and array.shape == (1,) and array.dtype == space.dtype
+    if is_one_index and 0 <= array.item() - int(space.start) < space.n:
+        return array  # most envs' every step; the general checks would take a fifth of its time
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers for {space}, got {_brief(batch)}.")
     if array.ndim == 0 or array.shape[1:] != space.shape:

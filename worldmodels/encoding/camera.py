@@ -98,7 +98,7 @@ class Camera:
 
     @cached_property
     def _network(self) -> Autoencoder:
-        with seeded_globals(0), torch.inference_mode(False):
+        with seeded_globals(0):
             network = Autoencoder(self.weights["background"].shape, len(self.used) - MEASURED)
             network.load_state_dict({name: torch.tensor(array) for name, array in self.weights.items()})
         return network.requires_grad_(False)

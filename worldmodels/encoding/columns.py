@@ -14,6 +14,7 @@ FEW = 64  # the most values or moves that a column of numbers may have and still
 MAX_OPTIONS = 4096  # the same limit for a column whose space says that it is categorical
 _MAX_STEPS = 32
 _ATOM_SHARE, _ATOM_COUNT, _MAX_ATOMS = 0.02, 5, 8
+_WAVES = (2.0, 4.0, 8.0, 16.0)  # radians a standard deviation
 _INPUT_LIMIT = 30.0  # standard deviations; keeps the networks finite on any input
 
 
@@ -46,6 +47,7 @@ class Readings:
     centre: np.ndarray
     scale: np.ndarray
     vocabularies: dict[int, np.ndarray]
+    waved: np.ndarray  # columns also given as waves, so that a network can react within a pixel or two of a place
 
     @classmethod
     def fit(cls, columns: np.ndarray, domain: Domain, previous: "Readings | None") -> Self:
@@ -59,19 +61,33 @@ class Readings:
         if previous:  # keep the old units, unless the new data has outgrown them
             kept = scale < 10 * previous.scale
             centre, scale = np.where(kept, previous.centre, centre), np.where(kept, previous.scale, scale)
-        return cls(centre, scale, vocabularies)
+        return cls(centre, scale, vocabularies, np.flatnonzero(domain.smooth & np.isfinite(domain.low)))
+
+    def standardised(self, columns: Tensor) -> Tensor:
+        """`columns` may be only the first few."""
+        centre, scale = (part[: int(columns.shape[1])] for part in self._units)
+        return ((columns - centre) / scale).float().clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
 
     def numbers(self, columns: Tensor) -> Tensor:
-        centre, scale = self._units
-        return ((columns - centre) / scale).float().clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+        numbers = self.standardised(columns)
+        if not len(self.waved):
+            return numbers
+        phases = (numbers[:, self.waved, None] * torch.tensor(_WAVES)).flatten(1)
+        return torch.cat([numbers, phases.sin(), phases.cos()], dim=1)
+
+    @property
+    def width(self) -> int:
+        return len(self.centre) + 2 * len(_WAVES) * len(self.waved)
 
     def tokens(self, columns: Tensor) -> list[Tensor]:
         """For each vocabulary, a value's place in it counted from 1, or 0 for a value never seen."""
         tokens = []
         for index, (ordered, places) in self._lookups.items():
-            column = columns[:, index].contiguous()
-            found = torch.searchsorted(ordered, column).clamp_(max=len(ordered) - 1)
-            tokens.append(places[found] * (ordered[found] == column))
+            if len(self.vocabularies[index]) <= FEW:
+                tokens.append(((columns[:, index : index + 1] == ordered).float() @ places.float()).long())
+            else:
+                found = torch.searchsorted(ordered, columns[:, index].contiguous()).clamp_(max=len(ordered) - 1)
+                tokens.append(places[found] * (ordered[found] == columns[:, index]))
         return tokens
 
     @cached_property
@@ -97,9 +113,9 @@ class Options:
         return self.free + len(self.steps) + len(self.values)
 
     def landings(self, now: Tensor) -> Tensor:
-        """(n, options): where each option leads from `now`, with NaN for the free one."""
+        """(n, options): where each option leads from `now` (n, 1), with NaN for the free one."""
         amounts, relative = self._table
-        return torch.addcmul(amounts, relative, now[:, None])
+        return amounts + relative * now
 
     def allowed(self, now: Tensor, low: float, high: float) -> Tensor:
         """(n, options): those that stay in the space, with one option for each landing."""
@@ -170,48 +186,67 @@ class Changes:
         return {index: options for index, options in self.options.items() if len(options) > 1}
 
     def allowed(self, now: Tensor) -> list[Tensor]:
-        return [options.allowed(now[:, i], self.low[i], self.high[i]) for i, options in self.choices.items()]
+        return [options.allowed(now[:, i : i + 1], float(self.low[i]), float(self.high[i])) for i, options in self.choices.items()]
 
     def encode(self, now: Tensor, after: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """Each choice's option, the standardised reals (0 where an option applies), and which rows can be produced."""
         free, carry, centre, scale = self._tensors[:4]
         picks = [
-            (options.landings(now[:, index]) == after[:, index, None]).byte().argmax(dim=1)
+            (options.landings(now[:, index, None]) == after[:, index, None]).byte().argmax(dim=1)
             for index, options in self.choices.items()
         ]
         reals = ((after[:, free] - carry * now[:, free] - centre) / scale).float()
-        reals = reals * self.real_mask(picks, reals)
+        reals = self.masked(reals, picks)
         exact = self.decode(now, picks, reals) == after
         exact[:, free] = True
         return picks, reals, exact.all(dim=1)
 
     def decode(self, now: Tensor, picks: list[Tensor], reals: Tensor) -> Tensor:
-        free, carry, centre, scale, low, high, whole = self._tensors
-        if len(self.free) == len(self.low):
-            after = carry * now[:, : len(free)] + centre + scale * reals
+        free, carry, centre, scale, low, high, whole, sources = self._tensors
+        count, picked = len(self.low), dict(zip(self.choices, picks, strict=True))
+        if len(self.free) == count:
+            after = carry * now[:, :count] + centre + scale * reals.double()
+        elif len(self.free):
+            moved = carry * now[:, free] + centre + scale * reals.double()
+            after = torch.cat([now, moved], dim=1)[:, torch.where(sources < 0, sources + len(self.free) + int(now.shape[1]), sources)]
         else:
-            after = now[:, [self.copies.get(index, index) for index in range(len(self.low))]]
-            after[:, free] = carry * now[:, free] + centre + scale * reals
-        picked = dict(zip(self.choices, picks, strict=True))
+            after = now[:, sources]
         for index, options in self.options.items():
-            landings = options.landings(now[:, index])
-            landing = landings.gather(1, picked[index][:, None])[:, 0] if index in picked else landings[:, 0]
-            after[:, index] = torch.where(picked[index] == 0, after[:, index], landing) if options.free else landing
+            landing = options.landings(now[:, index : index + 1])
+            landing = landing.gather(1, picked[index][:, None]) if index in picked else landing
+            applies = torch.tensor(np.arange(count) == index)
+            after = torch.where(applies & (picked[index] != 0)[:, None] if options.free else applies, landing, after)
         if self.whole[self.free].any():
             after = torch.where(whole, after.round(), after)
-        return torch.minimum(torch.maximum(after, low), high)
+        return torch.minimum(torch.maximum(after, low), high) if np.isfinite([self.low, self.high]).any() else after
 
-    def real_mask(self, picks: list[Tensor], like: Tensor) -> Tensor:
-        """(n, free): 1 where the real value counts, 0 where an option took its place."""
-        mask = like.new_ones(len(like), len(self.free))
+    def decode_absolute(self, picks: list[Tensor], reals: Tensor) -> Tensor:
+        """`decode` for columns that were fitted with no present value."""
+        if len(self.free) or not picks:
+            return self.decode(torch.zeros(reals.shape[0], len(self.low), dtype=torch.float64), picks, reals)
+        # Only set values: one lookup does it.
+        values = [options.values for options in self.options.values()]
+        table = torch.tensor(np.stack(np.meshgrid(*values, indexing="ij"), axis=-1).reshape(-1, len(values)))
+        index = picks[0]
+        for pick, options in list(zip(picks, self.choices.values(), strict=True))[1:]:
+            index = index * len(options) + pick
+        return table[index]
+
+    def masked(self, reals: Tensor, picks: list[Tensor]) -> Tensor:
+        """`reals` with 0 wherever an option took the real value's place."""
         for (index, options), pick in zip(self.choices.items(), picks, strict=True):
             if options.free:
-                mask[:, self.free.tolist().index(index)] = pick == 0
-        return mask
+                place = torch.tensor(self.free == index, device=reals.device)
+                reals = torch.where((pick != 0)[:, None] & place, 0.0, reals)
+        return reals
 
     @cached_property
     def _tensors(self) -> list[Tensor]:
-        return [*map(torch.tensor, (self.free, self.carry, self.centre, self.scale, self.low, self.high, self.whole))]
+        # Where each column's next value comes from: an input, or, counted from the end, a new real value.
+        sources = np.array([self.copies.get(index, index) for index in range(len(self.low))], np.int64)
+        sources[self.free] = np.arange(-len(self.free), 0)
+        arrays = self.free, self.carry, self.centre, self.scale, self.low, self.high, self.whole, sources
+        return list(map(torch.tensor, arrays))
 
 
 def _find_copies(now: np.ndarray, after: np.ndarray) -> dict[int, int]:

@@ -1,7 +1,7 @@
 """Everything between a data set's spaces and a network's tensors."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
@@ -26,7 +26,7 @@ class Condition(NamedTuple):
     cells: Tensor  # tokens, (n, cells)
     tokens: list[Tensor]  # one (n,) for each few-valued column
     numbers: Tensor  # (n, values), standardised
-    allowed: list[Tensor]  # one (n, options) mask for each column that has a choice
+    allowed: list[Tensor]  # one (n, options) mask for each column that has a choice; none if all are allowed
 
 
 class Choices(NamedTuple):
@@ -107,7 +107,7 @@ class Encoding:
     def signature(self) -> Signature:
         cells, tiles = (self.moves.grid[0] * self.moves.grid[1], self.moves.tokens) if self.moves else (0, 0)
         vocabularies = [len(values) + 1 for values in self.readings.vocabularies.values()]
-        return Signature(cells, tiles, vocabularies, len(self.nominal), self.moves, self.changes)
+        return Signature(cells, tiles, vocabularies, self.readings.width, self.moves, self.changes)
 
     @cached_property
     def payoff_signature(self) -> Signature:
@@ -117,23 +117,25 @@ class Encoding:
         numbers += len(changes.low) + len(changes.free) + tiles
         return Signature(2 * cells, tiles, vocabularies, numbers, None, self.payoffs)
 
+    def read(self, obs: Batch, action: Batch) -> tuple[State, Tensor, Condition]:
+        now = self.layout.read(obs)
+        inputs = self.inputs(now, action)
+        return now, inputs, self.condition(torch.from_numpy(now.cells), inputs)
+
     def inputs(self, now: State, action: Batch) -> Tensor:
         return torch.from_numpy(_inputs(now, action))
 
-    def condition(self, cells: np.ndarray, inputs: Tensor) -> Condition:
+    def condition(self, cells: Tensor, inputs: Tensor) -> Condition:
         readings = self.readings
-        return Condition(torch.from_numpy(cells), readings.tokens(inputs), readings.numbers(inputs), self.changes.allowed(inputs))
+        return Condition(cells, readings.tokens(inputs), readings.numbers(inputs), self.changes.allowed(inputs))
 
     def known(self, condition: Condition, inputs: Tensor) -> Tensor:
         """Whether each category was seen in the data, and the numbers lie near it."""
+        columns = zip(self.readings.vocabularies, condition.tokens, strict=True)
+        tests = [tokens > 0 for index, tokens in columns if self.nominal[index]]
         if self.support:
-            known = self.support.contains(_support_points(condition.cells, inputs, self.nominal, self.moves))
-        else:
-            known = torch.ones(len(inputs), dtype=torch.bool)
-        for index, tokens in zip(self.readings.vocabularies, condition.tokens, strict=True):
-            if self.nominal[index]:
-                known = known & (tokens > 0)
-        return known
+            tests.append(self.support.contains(_support_points(condition.cells, inputs, self.nominal, self.moves)))
+        return reduce(torch.logical_and, tests)
 
     def choices(self, now: State, inputs: Tensor, after: State) -> tuple[Choices, Tensor]:
         """The choices that lead from `now` to `after`, and the rows for which there are any."""
@@ -165,16 +167,14 @@ class Encoding:
         self, condition: Condition, inputs: Tensor, choices: Choices, cells: Tensor, columns: Tensor
     ) -> Condition:
         """The state before and after a step, and the change between them, on which rewards often depend."""
-        width = columns.shape[1]
-        later = torch.cat([columns, inputs[:, width:]], dim=1)
-        later_tokens = self.readings.tokens(later) if self._observed_vocabularies else []
-        numbers = [condition.numbers, self.readings.numbers(later)[:, :width], choices.reals]
+        width = len(self.changes.low)
+        later_tokens = self.readings.tokens(torch.cat([columns, inputs[:, width:]], dim=1)) if self._observed_vocabularies else []
+        numbers = [condition.numbers, self.readings.standardised(columns), choices.reals]
         if self.moves:
             numbers.append(_tile_counts(cells, self.moves) - _tile_counts(condition.cells, self.moves))
             cells = torch.cat([condition.cells, cells], dim=1)
         tokens = [*condition.tokens, *(later_tokens[place] for place in self._observed_vocabularies), *choices.picks]
-        allowed = [columns.new_ones(len(columns), len(o), dtype=torch.bool) for o in self.payoffs.choices.values()]
-        return Condition(cells, tokens, torch.cat(numbers, dim=1), allowed)
+        return Condition(cells, tokens, torch.cat([n for n in numbers if n.shape[1]], dim=1), [])
 
     def payoff_choices(self, payoff: Tensor) -> Choices:
         picks, reals, _ = self.payoffs.encode(torch.zeros_like(payoff), payoff)
@@ -182,7 +182,7 @@ class Encoding:
 
     def payoff(self, choices: Choices) -> Tensor:
         """(n, 2): terminated and reward."""
-        return self.payoffs.decode(choices.reals.new_zeros(len(choices.reals), 2, dtype=torch.float64), *choices[1:])
+        return self.payoffs.decode_absolute(choices.picks, choices.reals)
 
     @cached_property
     def _observed_vocabularies(self) -> list[int]:

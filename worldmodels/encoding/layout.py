@@ -101,15 +101,17 @@ class Layout:
         columns, history = map(np.hstack, zip(*noise, strict=True))
         return state._replace(columns=state.columns + columns, history=state.history + history)
 
-    def write(self, cells: np.ndarray, columns: np.ndarray, obs: Batch, rows: np.ndarray) -> Batch:
-        """The observations that follow `obs[rows]`."""
+    def write(self, columns: np.ndarray, cells: Any = None, obs: Batch = None, rows: Any = None) -> Batch:
+        """Observations from their columns. A grid also needs its `cells`, and a camera the `obs[rows]` before."""
+        if self.parts == [None] and type(self.space) is gym.spaces.Box and len(self.space.shape) == 1:
+            return columns[:, : self.space.shape[0]].astype(self.space.dtype)  # the usual case, at every step of an env
         arrays, start = [], 0
-        for part, space, domain, old in zip(self.parts, self._spaces, self.domains, batches.leaves(obs), strict=True):
+        for index, (part, space, domain) in enumerate(zip(self.parts, self._spaces, self.domains, strict=True)):
             own, start = columns[:, start : start + len(domain.low)], start + len(domain.low)
             if part is None:
                 arrays.append(own.astype(space.dtype).reshape(len(own), *space.shape))
             else:
-                arrays.append(part.write(cells) if isinstance(part, Tiles) else part.write(own, old, rows))
+                arrays.append(part.write(cells) if isinstance(part, Tiles) else part.write(own, batches.leaves(obs)[index], rows))
         return assemble(self.space, iter(arrays))
 
     def _read(self, obs: Batch) -> State:

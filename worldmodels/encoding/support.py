@@ -46,15 +46,15 @@ class Support:
         return cls(low - margin, high + margin, scale, sample[np.unique(picked)] * scale, radius)
 
     def contains(self, points: Tensor) -> Tensor:
-        middle, scale, reach, landmarks, offsets = self._tensors
-        scaled = ((points - middle) / scale).float()
-        # Half the squared distance to a landmark is (|point|² + |landmark|²) / 2 - point · landmark.
-        nearest = 0.5 * scaled.square().sum(dim=1) - torch.addmm(offsets, scaled, landmarks).amax(dim=1)
-        return ((scaled.abs() - reach).amax(dim=1) <= 0) & (nearest <= 0.5 * self.radius**2)
+        middle, reach, stretch, landmarks, offsets = self._tensors
+        scaled = ((points - middle) / reach).float().T  # from -1 to 1 inside the ranges; columns first reduce faster
+        # |point - landmark|² <= radius², with the square multiplied out so that one product tests every landmark.
+        near = stretch @ scaled.square() <= torch.addmm(offsets, landmarks, scaled).amax(dim=0)
+        return near & (scaled.abs().amax(dim=0) <= 1)
 
     @cached_property
     def _tensors(self) -> list[Tensor]:
         middle = (self.low + self.high) / 2
-        landmarks = (self.landmarks - middle) / self.scale
-        single = ((self.high - middle) / self.scale, landmarks.T, -0.5 * np.square(landmarks).sum(axis=1))
-        return [torch.tensor(middle), torch.tensor(self.scale), *(torch.tensor(part).float() for part in single)]
+        landmarks, stretch = (self.landmarks - middle) / self.scale, (self.high - middle) / self.scale
+        single = (stretch**2, 2 * landmarks * stretch, self.radius**2 - np.square(landmarks).sum(axis=1, keepdims=True))
+        return [torch.tensor(middle), torch.tensor(self.high - middle), *(torch.tensor(part).float() for part in single)]

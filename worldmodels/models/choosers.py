@@ -1,19 +1,56 @@
 """The ways to get through a generator's sequence of choices.
 
-A generator keeps a set of partial outcomes, its nodes. At each choice it shows a chooser the odds of every
+A generator keeps a set of partial outcomes, its nodes. At each choice it shows a chooser the logits of every
 node's options, and is told which (node, option) pairs live on.
 """
 
-from typing import Protocol
+import math
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Rows = Any  # a tensor of indices, or SAME
+_LEAST_LOG_SCALE, _MOST_LOG_SCALE = math.log(1e-4), math.log(5.0)
+SAME = slice(None)  # every node stays where it is; indexing by this costs nothing, also in an exported graph
+
+
+class Mixture(NamedTuple):
+    """Diagonal Gaussians, kept as the network's raw outputs so that a draw works out only the component it picks."""
+
+    logits: Tensor  # [N, components]
+    shapes: Tensor  # [N, components, 2 * reals]: offsets, then unbounded spreads
+    drift: Tensor  # [N, reals], shared by all components
+
+    @property
+    def log_odds(self) -> Tensor:
+        return self.logits.log_softmax(dim=1)
+
+    def gaussians(self) -> tuple[Tensor, Tensor]:
+        """The means and log-spreads, [N, components, reals] each."""
+        return _gaussian(self.shapes, self.drift[:, None])
+
+    def draw(self, component: Tensor, noise: Tensor) -> Tensor:
+        components, size = map(int, self.shapes.shape[1:])
+        picked = self.shapes.reshape(-1, size)[torch.arange(0, component.shape[0] * components, components) + component]
+        mean, log_scale = _gaussian(picked, self.drift)
+        return mean + log_scale.exp() * noise
+
+
+def _gaussian(shapes: Tensor, drift: Tensor) -> tuple[Tensor, Tensor]:
+    offset, spread = shapes.split([int(drift.shape[-1])] * 2, dim=-1)
+    return offset + drift, _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * spread)
+
 
 class Chooser(Protocol):
-    def __call__(self, odds: Tensor) -> tuple[Tensor, Tensor]:
-        """From odds [nodes, options] to the parent and the option of each new node."""
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
+        """From logits [nodes, options] to the parent and the option of each new node."""
+
+
+class Sampler(Chooser, Protocol):
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
+        """The parent and the real values of each new node."""
 
 
 class Draws:
@@ -22,28 +59,78 @@ class Draws:
     def __init__(self, node_of_draw: np.ndarray, rng: np.random.Generator) -> None:
         self.node_of_draw, self.rng = node_of_draw, rng
 
-    def __call__(self, odds: Tensor) -> tuple[Tensor, Tensor]:
-        options = self.pick(odds.numpy())
-        children, self.node_of_draw = np.unique(self.node_of_draw * odds.shape[1] + options, return_inverse=True)
-        parents, options = np.divmod(children, odds.shape[1])
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
+        children = self.node_of_draw * logits.shape[1] + self._pick(logits)
+        children, self.node_of_draw = np.unique(children, return_inverse=True)
+        parents, options = np.divmod(children, logits.shape[1])
         return torch.from_numpy(parents), torch.from_numpy(options)
 
-    def pick(self, odds: np.ndarray) -> np.ndarray:
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
+        nodes, component = torch.from_numpy(self.node_of_draw), torch.from_numpy(self._pick(mixture.logits))
+        self.node_of_draw = np.arange(len(nodes))
+        noise = torch.from_numpy(self.rng.standard_normal((len(nodes), mixture.drift.shape[1]), np.float32))
+        return nodes, Mixture(*(part[nodes] for part in mixture)).draw(component, noise)
+
+    def _pick(self, logits: Tensor) -> np.ndarray:
         """One option for each draw, by a single search through all nodes' odds laid end to end."""
-        edges = np.r_[0.0, odds.cumsum(dtype=np.float64)]
-        first = self.node_of_draw * odds.shape[1]
-        low, high = edges[first], edges[first + odds.shape[1]]
+        edges = np.append(0.0, logits.softmax(dim=1).numpy().cumsum(dtype=np.float64))
+        first = self.node_of_draw * logits.shape[1]
+        low, high = edges[first], edges[first + logits.shape[1]]
         point = np.minimum(low + (high - low) * self.rng.random(len(first)), np.nextafter(high, 0))
         picked: np.ndarray = edges.searchsorted(point, side="right") - 1 - first
         return picked
 
 
-class Likeliest(Draws):
-    """The most probable option, every time."""
+class GivenNoise:
+    """One draw a row from noise that is passed in, with no branching on values, so that it can be exported."""
 
-    def pick(self, odds: np.ndarray) -> np.ndarray:
-        picked: np.ndarray = odds.argmax(axis=1)[self.node_of_draw]
-        return picked
+    def __init__(self, waits: Tensor, normal: Tensor) -> None:
+        self.log_waits, self.normal = waits.log(), normal  # standard exponential and normal, [rows, enough]
+        self.waits_used = self.normals_used = 0
+
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
+        # In a race of exponential clocks with the odds as rates, each option rings first with exactly its own odds.
+        start, self.waits_used = self.waits_used, self.waits_used + int(logits.shape[1])
+        return SAME, (logits - self.log_waits[:, start : self.waits_used]).argmax(dim=1)
+
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
+        start, self.normals_used = self.normals_used, self.normals_used + int(mixture.drift.shape[1])
+        return SAME, mixture.draw(self(mixture.logits)[1], self.normal[:, start : self.normals_used])
+
+
+class TooManyOutcomes(Exception):
+    pass
+
+
+class Every:
+    """Every outcome that has any real chance, with its probability in `weights`."""
+
+    def __init__(self, rows: int, limit: int) -> None:
+        self.weights, self.limit = torch.ones(rows, dtype=torch.float64), limit
+
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
+        weights = self.weights[:, None] * logits.softmax(dim=1)
+        parents, options = (weights > 1e-8).nonzero().T
+        if len(parents) > self.limit:
+            raise TooManyOutcomes
+        self.weights = weights[parents, options]
+        return parents, options
+
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
+        raise TooManyOutcomes
+
+
+class Likeliest:
+    """Offers `inner` only the most probable option, and takes the mean of real values."""
+
+    def __init__(self, inner: Chooser) -> None:
+        self.inner = inner
+
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
+        return self.inner(torch.where(torch.arange(int(logits.shape[1])) == logits.argmax(dim=1, keepdim=True), 0.0, -math.inf))
+
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
+        return SAME, mixture.gaussians()[0][:, 0]
 
 
 class Branches:
@@ -52,11 +139,11 @@ class Branches:
     def __init__(self, rows: int, limit: int, rng: torch.Generator) -> None:
         self.weights, self.limit, self.rng = torch.ones(rows, 1, device=rng.device), limit, rng
 
-    def __call__(self, odds: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
         rows, nodes = self.weights.shape
-        kept, self.weights = thin((self.weights.reshape(-1, 1) * odds).reshape(rows, -1), self.limit, self.rng)
-        parents = kept // odds.shape[1] + nodes * torch.arange(rows, device=kept.device)[:, None]
-        return parents.flatten(), (kept % odds.shape[1]).flatten()
+        kept, self.weights = thin((self.weights.reshape(-1, 1) * logits.softmax(dim=1)).reshape(rows, -1), self.limit, self.rng)
+        parents = kept // logits.shape[1] + nodes * torch.arange(rows, device=kept.device)[:, None]
+        return parents.flatten(), (kept % logits.shape[1]).flatten()
 
 
 def thin(weights: Tensor, limit: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:

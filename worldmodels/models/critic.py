@@ -7,11 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from worldmodels.encoding.encoding import Choices, Condition, Signature
-from worldmodels.models.choosers import Branches, thin
-from worldmodels.models.generator import Context, Generator, Mixture, Path
+from worldmodels.models.choosers import Branches, Mixture, thin
+from worldmodels.models.generator import Context, Generator, Path
 from worldmodels.models.layers import Reader, SiteReader, mlp
 from worldmodels.models.losses import Score
-from worldmodels.models.training import take
 
 _BRANCHES_BEFORE_REALS = 3  # each of them is split again by the mixture
 
@@ -54,8 +53,9 @@ def propose(
         nodes, components = kept // generator.components, kept % generator.components
         surprise = surprise.flatten()[nodes]
         log_prob = log_prob.flatten()[nodes] + mixture.log_odds[nodes, components]
-        centres, spreads = mixture.mean[nodes, components], mixture.log_scale[nodes, components].exp()
-        path = take(path, nodes.flatten())
+        mean, log_scale = mixture.gaussians()
+        centres, spreads = mean[nodes, components], log_scale[nodes, components].exp()
+        path = path.take(nodes.flatten())
     noise = torch.randn(centres.shape, generator=rng, device=rng.device) * noisy
     # The value of the last factor is 1; its gradient is that of each branch's probability.
     odds = weights * (log_prob - log_prob.detach()).exp()
@@ -82,7 +82,7 @@ def _points(generator: Generator, path: Path, reals: Tensor) -> Tensor:
     parts = [] if generator.grid is None else [generator.grid.finder.effects[path.moves].flatten(1)]
     options = generator.changes.choices.values()
     parts += [F.one_hot(pick, len(among)).float() for pick, among in zip(path.picks, options, strict=True)]
-    return torch.cat([*parts, reals * generator.changes.real_mask(path.picks, reals)], dim=1)
+    return torch.cat([*parts, generator.changes.masked(reals, path.picks)], dim=1)
 
 
 class Critic(nn.Module):

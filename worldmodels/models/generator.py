@@ -13,18 +13,11 @@ from torch.nn import functional as F
 
 from worldmodels.encoding.encoding import Choices, Condition, Signature
 from worldmodels.encoding.moves import Moves
-from worldmodels.models.choosers import Chooser
+from worldmodels.models.choosers import SAME, Chooser, Mixture, Rows
 from worldmodels.models.layers import Reader, SiteFinder, SiteReader, Sites, Table, mlp, one_hot
 
 _FORBIDDEN = -1e4  # a logit whose odds are exactly 0 and whose gradients stay finite
 _ODDS_GAIN = 5.0  # odds must move faster than means, or a critic drags a component across the gap between two modes
-_LEAST_LOG_SCALE, _MOST_LOG_SCALE = math.log(1e-4), math.log(5.0)
-
-
-class Mixture(NamedTuple):
-    log_odds: Tensor  # [N, components]
-    mean: Tensor  # [N, components, reals]
-    log_scale: Tensor
 
 
 class Context(NamedTuple):
@@ -40,9 +33,12 @@ class Context(NamedTuple):
 class Path(NamedTuple):
     """The discrete choices of N outcomes."""
 
-    rows: Tensor  # [N], the condition that each belongs to
+    rows: Rows  # [N], the condition that each belongs to
     moves: Tensor  # [N, S], by site
     picks: list[Tensor]
+
+    def take(self, nodes: Rows) -> "Path":
+        return Path(nodes if self.rows is SAME else self.rows[nodes], self.moves[nodes], [p[nodes] for p in self.picks])
 
 
 class MoveChooser(nn.Module):
@@ -64,14 +60,14 @@ class MoveChooser(nn.Module):
             self.body[1].bias[0] += 0.0 if moves.single else math.log(len(self.finder.neighbours))
             self.said.weight *= 0.3
 
-    def log_odds(self, context: Context, rows: Tensor, moves: Tensor) -> Tensor:
+    def log_odds(self, context: Context, rows: Rows, moves: Tensor) -> Tensor:
         """[N, S, moves]: each site's odds, given the moves at the sites before it."""
         assert context.sites is not None
         allowed = context.sites.allowed
         if self.nearby is None:  # no move can have come before, so all of a row's outcomes share these
             return F.log_softmax(self.body(context.site_features).masked_fill(~allowed, _FORBIDDEN), dim=2)[rows]
         features, sites = context.site_features[rows], context.sites.cells[rows]
-        written = moves.new_zeros(len(rows), len(self.finder.neighbours)).scatter_(1, sites, self.written[moves])
+        written = moves.new_zeros(len(moves), len(self.finder.neighbours)).scatter_(1, sites, self.written[moves])
         nearby = self.nearby(one_hot(self.finder.around(written, sites, 0, self.earlier), self.finder.values))
         messages = self.messages(features, moves)
         hidden = features + nearby + messages.cumsum(dim=1) - messages
@@ -103,7 +99,7 @@ class MoveChooser(nn.Module):
             first_move = (log_odds[..., 1:] + (passes.cumsum(dim=1) - passes)[..., None]).exp() * ahead[..., None]
             odds = F.pad(log_odds.new_zeros(len(rows), sites * kinds), (0, 1), value=1.0)  # the last option stops
             odds[active] = torch.cat([first_move.flatten(1), passes.sum(dim=1, keepdim=True).exp()], dim=1)
-            parents, options = choose(odds)
+            parents, options = choose(odds.log())
             rows, site = rows[parents], options // kinds
             moves = torch.where(order == site[:, None], (options % kinds + 1)[:, None], moves[parents])
             if self.nearby is None:
@@ -124,13 +120,14 @@ class Generator(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(width, size) for size in sizes)
         self.said = nn.ModuleList(nn.Embedding(size, width) for size in sizes[: len(sizes) - (not self.reals)])
         if self.reals:
-            self.mixture = nn.Linear(width, components * (1 + 2 * self.reals))
+            self.odds, self.shapes = nn.Linear(width, components), nn.Linear(width, components * 2 * self.reals)
             self.shortcut = nn.Linear(signature.numbers, self.reals, bias=False)
             nn.init.zeros_(self.shortcut.weight)
-            with torch.no_grad():  # components that start apart can settle on different modes
-                places = torch.rand(components, self.reals).argsort(dim=0) - (components - 1) / 2
-                self.mixture.bias[components : components * (1 + self.reals)] = places.flatten() * 3.5 / components
-                self.mixture.weight *= 0.1
+            with torch.no_grad():  # components that start apart and narrow can settle on different modes
+                places = (torch.rand(components, self.reals).argsort(dim=0) - (components - 1) / 2) * 3.5 / components
+                self.shapes.bias[:] = torch.cat([places, torch.full_like(places, 1.75)], dim=1).flatten()
+                self.shapes.weight *= 0.1
+                self.odds.weight *= 0.1
 
     @property
     def has_choices(self) -> bool:
@@ -147,15 +144,12 @@ class Generator(nn.Module):
 
     def walk(self, context: Context, choose: Chooser) -> tuple[Path, Mixture | None]:
         """Make the discrete choices, and return them with the distribution of the reals that follow each."""
-        if self.grid is None:
-            rows = torch.arange(len(context.summary), device=context.summary.device)
-            path = Path(rows, rows[:, None][:, :0], [])
-        else:
-            path = self.grid.walk(context, choose)
+        path = Path(SAME, context.summary[:, :0], []) if self.grid is None else self.grid.walk(context, choose)
         hidden = self._after_moves(context, path)
         for index in range(len(self.heads)):
-            parents, pick = choose(self._option_log_odds(context, path.rows, hidden, index).exp())
-            path = Path(path.rows[parents], path.moves[parents], [*(old[parents] for old in path.picks), pick])
+            parents, pick = choose(self._option_logits(context, path.rows, hidden, index))
+            path = path.take(parents)
+            path.picks.append(pick)
             hidden = self._after_pick(hidden[parents], index, pick)
         return path, self._mixture(context, path.rows, hidden)
 
@@ -164,20 +158,19 @@ class Generator(nn.Module):
         hidden = self._after_moves(context, path)
         log_prob = hidden.new_zeros(len(hidden)) if self.grid is None else self.grid.log_prob(context, path)
         for index, pick in enumerate(path.picks):
-            log_prob = log_prob + self._option_log_odds(context, path.rows, hidden, index).gather(1, pick[:, None])[:, 0]
+            log_prob = log_prob - F.cross_entropy(self._option_logits(context, path.rows, hidden, index), pick, reduction="none")
             hidden = self._after_pick(hidden, index, pick)
         return log_prob, self._mixture(context, path.rows, hidden)
 
     def path_of(self, context: Context, choices: Choices) -> Path:
-        rows = torch.arange(len(choices.reals), device=choices.reals.device)
         moves = choices.moves.long()
-        return Path(rows, moves if context.sites is None else moves.gather(1, context.sites.cells), choices.picks)
+        return Path(SAME, moves if context.sites is None else moves.gather(1, context.sites.cells), choices.picks)
 
     def choices_of(self, context: Context, path: Path, reals: Tensor) -> Choices:
         moves = path.moves
         if context.sites is not None:
             moves = moves.new_zeros(len(moves), self.cells).scatter_(1, context.sites.cells[path.rows], moves)
-        return Choices(moves, path.picks, reals * self.changes.real_mask(path.picks, reals))
+        return Choices(moves, path.picks, self.changes.masked(reals, path.picks))
 
     def _after_moves(self, context: Context, path: Path) -> Tensor:
         hidden = context.summary[path.rows]
@@ -188,17 +181,13 @@ class Generator(nn.Module):
     def _after_pick(self, hidden: Tensor, index: int, pick: Tensor) -> Tensor:
         return hidden + self.said[index](pick) if index < len(self.said) else hidden
 
-    def _option_log_odds(self, context: Context, rows: Tensor, hidden: Tensor, index: int) -> Tensor:
-        logits = self.heads[index](self.body(hidden))
-        return F.log_softmax(logits.masked_fill(~context.allowed[index][rows], _FORBIDDEN), dim=1)
+    def _option_logits(self, context: Context, rows: Rows, hidden: Tensor, index: int) -> Tensor:
+        logits: Tensor = self.heads[index](self.body(hidden))
+        return torch.where(context.allowed[index][rows], logits, _FORBIDDEN) if context.allowed else logits
 
-    def _mixture(self, context: Context, rows: Tensor, hidden: Tensor) -> Mixture | None:
+    def _mixture(self, context: Context, rows: Rows, hidden: Tensor) -> Mixture | None:
         if not self.reals:
             return None
-        size = self.components * self.reals
-        logits, mean, log_scale = self.mixture(self.body(hidden)).split([self.components, size, size], dim=1)
-        shape = (-1, self.components, self.reals)
-        log_scale = _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * log_scale + 0.7)
-        return Mixture(
-            F.log_softmax(_ODDS_GAIN * logits, dim=1), mean.reshape(shape) + context.drift[rows][:, None], log_scale.reshape(shape)
-        )
+        features = self.body(hidden)
+        shapes = self.shapes(features).reshape(-1, self.components, 2 * self.reals)
+        return Mixture(self.odds(features) * _ODDS_GAIN, shapes, context.drift[rows])

@@ -15,6 +15,7 @@ from worldmodels.encoding.layout import Layout
 from worldmodels.models.neural import Architecture, Networks, Neural
 from worldmodels.models.paper import Pixels
 from worldmodels.models.recipes import NeuralConfig, Run, train_head, train_member
+from worldmodels.models.remembered import few_situations
 from worldmodels.models.training import Examples, map_tensors, one_thread
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
@@ -49,7 +50,7 @@ def fit_neural(
         first, inverse = batches.distinct(steps)
         now, action, after, payoff = steps.take(first)
         inputs = encoding.inputs(now, action)
-        condition, choices = encoding.condition(now.cells, inputs), encoding.choices(now, inputs, after)[0]
+        condition, choices = encoding.condition(torch.from_numpy(now.cells), inputs), encoding.choices(now, inputs, after)[0]
         head_rows = (
             encoding.payoff_condition(condition, inputs, choices, *map(torch.from_numpy, (after.cells, after.columns))),
             encoding.payoff_choices(torch.from_numpy(payoff)),
@@ -65,15 +66,21 @@ def fit_neural(
         else:
             examples = _examples((condition, choices), counts, situation, len(data), device)
 
+        finite = not len(encoding.changes.free) and not len(encoding.payoffs.free) and not architecture.pixels
+
+        def finished() -> Neural:
+            weights = {name: tensor.cpu().numpy() for name, tensor in networks.state_dict().items()}
+            return Neural(family, encoding, architecture, weights, few_situations(data, first) if finite else None)
+
         run = Run(config, torch.Generator(device).manual_seed(train_seed), progress)
         try:
             train_head(networks.head, head_examples, run)
             for member in networks.members:
                 train_member(member, family, encoding, examples, run)
         except KeyboardInterrupt as interrupt:
-            interrupt.partial = _finished(family, encoding, architecture, networks)  # type: ignore[attr-defined]
+            interrupt.partial = finished()  # type: ignore[attr-defined]
             raise
-        return _finished(family, encoding, architecture, networks)
+        return finished()
 
 
 def _training_steps(data: Transitions, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, Steps]:
@@ -112,11 +119,6 @@ def _inherit(networks: nn.Module, old: nn.Module) -> None:
         if name in weights:
             overlap = tuple(slice(min(sizes)) for sizes in zip(tensor.shape, weights[name].shape, strict=True))
             tensor[overlap] = weights[name][overlap]
-
-
-def _finished(family: str, encoding: Encoding, architecture: Architecture, networks: Networks) -> Neural:
-    weights = {name: tensor.cpu().numpy() for name, tensor in networks.state_dict().items()}
-    return Neural(family, encoding, architecture, weights)
 
 
 def _rare(choices: Choices, inverse: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ def log_likelihood(generator: Generator, condition: Condition, choices: Choices,
     if mixture is None:
         return log_prob
     score = losses.tempered_mixture_score if tempered else losses.mixture_log_density
-    return log_prob + score(*mixture, choices.reals, generator.changes.real_mask(choices.picks, log_prob))
+    return log_prob + score(mixture.log_odds, *mixture.gaussians(), choices.reals, generator.changes.masked(torch.ones_like(choices.reals), choices.picks))
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Plan(NamedTuple):
 def train_head(head: Generator, examples: Examples, run: Run) -> None:
     if head.has_choices:
         whole = len(examples.train) <= _WHOLE_BATCH
-        steps, batch_size = 600 if whole and not head.reals else 2000, _WHOLE_BATCH if whole else 512
+        steps, batch_size = 600 if whole and not head.reals else 1500 + 1000 * head.reals, _WHOLE_BATCH if whole else 512
         # Ends and rewards hang on rare events, so their inputs need less evidence than the dynamics' do.
         descent = Descent(head, 1e-2, _MOMENTUM, pull=0.3 * _pull(examples, batch_size))
         plan = Plan(Likelihood(head, descent), min(steps, run.config.steps or steps), batch_size)
@@ -91,12 +91,13 @@ def _pull(examples: Examples, batch_size: int) -> float:
 
 def _schedule(generator: Generator, family: str, encoding: Encoding, examples: Examples) -> tuple[int, int]:
     """Steps and batch size: short for a table of few rows, long where rules must be found among many cells."""
+    adversarial = family in ("sgan", "gp-wgan")
     sites = 1 if generator.grid is None else generator.grid.finder(examples.rows[0].cells[:256]).cells.shape[1]
     if len(examples.train) * sites <= 4 * _WHOLE_BATCH and len(examples.train) <= _WHOLE_BATCH and not generator.reals:
-        return 1000, _WHOLE_BATCH
+        return 2000 if adversarial else 1000, _WHOLE_BATCH
     if not encoding.layout.lossless:  # in footage, the few frames at which paths part hold all of the randomness
-        return min(1000 + examples.count, 20_000 if family == "density" else 8000), 256
-    hard = sites > 4 or generator.reals > (0 if family in ("sgan", "gp-wgan") else 6)
+        return min(1000 + examples.count, 10_000 if adversarial else 20_000), 256
+    hard = sites > 4 or generator.reals > (0 if adversarial else 6)
     return 5000 if hard else 3000, min(256, max(32, _SITES_A_BATCH // sites))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from worldmodels.models.choosers import SAME, Rows
 from worldmodels.models.layers import Table
 
 _CHECKS = (0.02, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)  # dense early on, when small data overfits
@@ -50,8 +51,8 @@ def map_tensors(function: Any, tree: Any) -> Any:
     return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
 
 
-def take(tree: Any, rows: Tensor) -> Any:
-    return map_tensors(lambda tensor: tensor[rows], tree)
+def take(tree: Any, rows: Rows) -> Any:
+    return tree if rows is SAME else map_tensors(lambda tensor: tensor[rows], tree)
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ class _Selection:
         excess = 10 * torch.asinh((losses - (losses if self.best is None else self.best)) / 10)
         mean = (excess * self.counts).sum() / self.counts.sum()
         error = ((excess - mean).square() * self.counts).sum().sqrt() / self.counts.sum()
-        if mean <= min(2 * float(error), _LARGEST_TIE):
+        if mean <= min(3 * float(error), _LARGEST_TIE):
             self.weights = copy.deepcopy(network.state_dict())
         if mean <= 0:
             self.best = losses

@@ -66,7 +66,7 @@ class WorldModel:
             reward = _per_row(self.reward_fn, "reward_fn", (obs, action, next_obs)).astype(np.float64)
         if self.termination_fn is not None:
             terminated = _per_row(self.termination_fn, "termination_fn", (obs, action, next_obs)).astype(bool)
-        if self.unknown != "flag" and not known.all():
+        if self.unknown != "flag" and np.count_nonzero(known) < len(known):
             if self.unknown == "raise":
                 row = int(known.argmin())
                 raise UnknownStateError(
