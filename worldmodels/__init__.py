@@ -92,16 +92,17 @@ def _register() -> None:
     for name in ("Grid1D", "Grid2D", "Grid2DObstacle", "Grid2DRandomBackground"):
         gymnasium.register(f"SGAN{name}-v0", f"worldmodels.envs.grid:{name}", max_episode_steps=100)
     gymnasium.register("SGANMarble-v0", "worldmodels.envs.marble:Marble")
-    for name, kwargs in {
-        "LearnedTransition-v0": {},
-        "SGANGrid2DLearned-v0": {"model": str(_PACKAGE / "checkpoints" / "grid2d.wm")},
-    }.items():
-        gymnasium.register(
-            name,
-            entry_point="worldmodels.simulation.env:LearnedTransitionEnv",
-            vector_entry_point="worldmodels.simulation.vector:LearnedTransitionVectorEnv",
-            kwargs=kwargs,
-        )
+    gymnasium.register(
+        "LearnedTransition-v0",
+        entry_point="worldmodels.simulation.env:LearnedTransitionEnv",
+        vector_entry_point="worldmodels.simulation.vector:LearnedTransitionVectorEnv",
+    )
+    gymnasium.register(
+        "SGANGrid2DLearned-v0",
+        entry_point="worldmodels.simulation.shipped:LearnedGrid2D",
+        vector_entry_point="worldmodels.simulation.shipped:LearnedGrid2DVector",
+        max_episode_steps=100,
+    )
 
 
 _register()

@@ -45,7 +45,7 @@ class MPC(Planner):
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
         self._actions = ActionAdapter(self.model.action_space)
         # Discrete tasks tend to pay only at an end, which has to be seen from afar.
-        usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 40
+        usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 60
         self.horizon = horizon or min(usual, self.model.time_limit or usual)
         self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
 

@@ -19,6 +19,8 @@ from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import ARRAY_SPACES, leaf_spaces, one_row, single
 from worldmodels.data.transitions import Description, Transitions
 
+_TELLING_ENDS = 5
+
 
 def collect(
     env: str | gym.Env | VectorEnv,
@@ -170,6 +172,7 @@ def _walk_vector(env: VectorEnv, act: BatchPolicy, into: _Recorder, seed: int) -
     obs: Batch = batches.copy(env.reset(seed=seed)[0])
     episode = np.arange(env.num_envs)
     resetting = np.zeros(env.num_envs, bool)
+    ends, overwritten = 0, 0
     while into.rows < into.steps:
         action = act(obs)
         returned: Batch
@@ -178,6 +181,14 @@ def _walk_vector(env: VectorEnv, act: BatchPolicy, into: _Recorder, seed: int) -
         if mode is AutoresetMode.SAME_STEP:
             for index in np.flatnonzero(ended):
                 batches.put(next_obs, slice(index, index + 1), one_row(into.spaces[0], info["final_obs"][index]))
+            moved = ended & ~batches.rows_equal(obs, next_obs)
+            ends, overwritten = ends + moved.sum(), overwritten + (moved & batches.rows_equal(next_obs, returned)).sum()
+            if overwritten == ends >= _TELLING_ENDS:
+                into.rows = 0
+                raise ValueError(
+                    "Every final_obs of this vector env equals the observation after the reset, as happens when an env "
+                    "reuses its buffer under SAME_STEP. Use autoreset_mode='NextStep', or have the env return copies."
+                )
         real = np.flatnonzero(~resetting)[: into.steps - into.rows]
         batches.put(
             (into.obs, into.action, into.reward, into.next_obs, into.terminated, into.truncated, into.episode),

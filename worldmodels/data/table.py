@@ -12,7 +12,8 @@ import numpy as np
 
 from worldmodels.data.inference import infer_space
 from worldmodels.data.log import Links, Log, link_rows, suspected_resets
-from worldmodels.data.table_cells import Cells, Dialect, Role, Table
+from worldmodels.data.table_cells import Cells, Role, read_cells
+from worldmodels.data.table_file import Dialect, TableFile
 from worldmodels.data.transitions import Description, Transitions
 
 Names = str | Sequence[str]
@@ -53,8 +54,8 @@ def read_table(
     roles: dict[str, Role] = {name: role for name, role in [*others, (reward, "number")] if name}
     roles |= dict.fromkeys([*state, *actions, *following], "value")
     dialect = Dialect(separator=separator, decimal=decimal, time_format=time_format, labels=_listed(labels))
-    with contextlib.closing(Table(Path(path), dialect)) as table:
-        cells = table.read(roles, {later: now for later, now in zip(following, state, strict=False) if later not in state})
+    with contextlib.closing(TableFile(Path(path), list(roles), dialect)) as table:
+        cells = read_cells(table, roles, {later: now for later, now in zip(following, state, strict=False) if later not in state})
 
         def block(names: Sequence[str]) -> np.ndarray | None:
             return np.hstack([cells.values[name] for name in names]) if names else None
@@ -90,7 +91,7 @@ def _value_names(cells: Cells, columns: list[str]) -> tuple[str, ...]:
     return tuple(f"{name}[{index}]" if name in cells.lists else name for name in columns for index in widths[name])
 
 
-def _bad_cell(table: Table, cells: Cells, roles: dict[str, Role], row: int) -> str:
+def _bad_cell(table: TableFile, cells: Cells, roles: dict[str, Role], row: int) -> str:
     def is_bad(name: str) -> bool:
         values = cells.values[name][row]
         return not (np.isin(values, (0, 1)) if roles[name] == "flag" else np.isfinite(values)).all()

@@ -304,7 +304,7 @@ def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> Options | None:
     used_values: list[float] = []
     while len(step_of) and len(used_steps) + len(used_values) < limit:
         by_step, by_value = np.bincount(step_of), np.bincount(value_of)
-        if by_step.max() >= by_value.max() and len(used_steps) < _MAX_STEPS:
+        if by_step.max() > by_value.max() and len(used_steps) < _MAX_STEPS:
             used_steps.append(steps[by_step.argmax()])
             left = step_of != by_step.argmax()
         else:

@@ -19,6 +19,7 @@ from worldmodels.encoding.tiles import Tiles
 
 _MOST_TOKENS_IN_A_VECTOR = 3
 _LEAST_CELLS, _MOST_CELLS = 3, 2048
+_MOST_REWRITES = 256
 
 
 class State(NamedTuple):
@@ -66,7 +67,8 @@ class Layout:
                 parts[index] = old
                 continue
             if not any(isinstance(part, Tiles) for part in parts):
-                parts[index] = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
+                tiles = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
+                parts[index] = tiles if tiles and _fit_anywhere(tiles, spaces[index]) else None
             if parts[index] is None and looks_like_camera(spaces[index]):
                 parts[index] = Camera.fit(*arrays[index], spaces[index], camera)
         return cls(data.observation_space, parts)
@@ -136,13 +138,24 @@ class Layout:
         return list(leaf_spaces(self.space).values())
 
 
+def _fit_anywhere(tiles: Tiles, space: Any) -> bool:
+    """A move can put any tile in any cell, which bounds that differ from cell to cell may forbid."""
+    filled = tiles.write(np.arange(len(tiles.tiles))[:, None].repeat(tiles.grid[0] * tiles.grid[1], axis=1))
+    low, high = bounds(space)
+    return bool(((filled >= low) & (filled <= high)).all())
+
+
 def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: Tiles | None) -> Tiles | None:
     if not 1 <= len(space.shape) <= 4 or arrays[0][0].size < _LEAST_CELLS:
         return None
     if len(space.shape) > 1 or previous:
         tiles = Tiles.fit(arrays, previous)
-        too_fine = tiles is not None and tiles.grid[0] * tiles.grid[1] > _MOST_CELLS and looks_like_camera(space)
-        return None if too_fine else tiles
+        if tiles is None or (tiles.grid[0] * tiles.grid[1] > _MOST_CELLS and looks_like_camera(space)):
+            return None
+        # Sensor noise or counts in a narrow range also make few tiles, but then any tile turns into any other.
+        cells, after = (tiles.read(array[:: len(array) // 500 + 1])[0].astype(np.int64) for array in arrays)
+        rewrites = np.unique((cells * len(tiles.tiles) + after)[cells != after])
+        return tiles if len(rewrites) <= _MOST_REWRITES else None
     # A flat vector is a row of cells only if it behaves like one, as a one-hot position does.
     values = np.unique(arrays[0][:1000])
     if isinstance(space, gym.spaces.MultiDiscrete) or len(values) > _MOST_TOKENS_IN_A_VECTOR:

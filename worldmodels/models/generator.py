@@ -68,7 +68,7 @@ class MoveChooser(nn.Module):
             return F.log_softmax(self.body(context.site_features).masked_fill(~allowed, _FORBIDDEN), dim=2)[rows]
         features, sites = context.site_features[rows], context.sites.cells[rows]
         written = moves.new_zeros(len(moves), len(self.finder.neighbours)).scatter_(1, sites, self.written[moves])
-        nearby = self.nearby(one_hot(self.finder.around(written, sites, 0, self.earlier), self.finder.values))
+        nearby = self.nearby(one_hot(self.finder.around(written, sites, self.earlier), self.finder.values))
         messages = self.messages(features, moves)
         hidden = features + nearby + messages.cumsum(dim=1) - messages
         return F.log_softmax(self.body(hidden).masked_fill(~allowed[rows], _FORBIDDEN), dim=2)

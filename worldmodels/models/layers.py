@@ -85,7 +85,7 @@ class SiteFinder(nn.Module):
 
     def __init__(self, moves: Moves) -> None:
         super().__init__()
-        self.values = moves.tokens + 1  # one more for "outside the grid"
+        self.values = moves.tokens + 1  # 0 is "outside the grid", so that new tiles only add values at the end
         touched = list(dict.fromkeys(map(tuple, moves.edits[:, 1:3].tolist())))
         self.offsets = list(dict.fromkeys([*_window(moves), *touched]))
         self.near = {*touched, (0, 1), (1, 0), (0, -1), (-1, 0)}
@@ -93,7 +93,7 @@ class SiteFinder(nn.Module):
         effects = np.zeros((len(moves), max(1, len(touched)), moves.tokens), np.float32)
         anchors = np.zeros(moves.tokens, bool)
         for move, down, right, old, new in moves.edits.tolist():
-            needs[self.offsets.index((down, right)), old, move] = 1
+            needs[self.offsets.index((down, right)), old + 1, move] = 1
             effects[move, touched.index((down, right)), [old, new]] = -1, 1
             anchors[old] |= down == right == 0
         height, width = moves.grid
@@ -113,13 +113,13 @@ class SiteFinder(nn.Module):
         can_anchor = self.anchors[cells]
         count = int(can_anchor.sum(dim=1).max().clamp_min(1))
         sites = (~can_anchor).byte().argsort(dim=1, stable=True)[:, :count]
-        window = one_hot(self.around(cells, sites, self.values - 1), self.values)
+        window = one_hot(self.around(cells + 1, sites), self.values)
         return Sites(sites, window, window @ self.needs == self.needs.sum(dim=0))
 
-    def around(self, cells: Tensor, sites: Tensor, outside: int, offsets: int | None = None) -> Tensor:
-        """[B, S, offsets]: the values of `cells` in each site's window."""
+    def around(self, cells: Tensor, sites: Tensor, offsets: int | None = None) -> Tensor:
+        """[B, S, offsets]: the values of `cells` in each site's window, and 0 outside the grid."""
         index = self.neighbours[:, :offsets][sites]
-        return F.pad(cells, (0, 1), value=outside).gather(1, index.flatten(1)).view_as(index)
+        return F.pad(cells, (0, 1)).gather(1, index.flatten(1)).view_as(index)
 
 
 class SiteReader(nn.Module):

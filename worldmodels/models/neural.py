@@ -121,7 +121,7 @@ class Neural:
     @cached_property
     def _rows_a_pass(self) -> int:
         moves = self.encoding.moves
-        busy_cells = self.encoding.signature.cells if moves and not moves.single else 1
+        busy_cells = self.encoding.signature.cells * (1 + len(moves) // 64) if moves and not moves.single else 1
         return _CELLS_A_PASS // (max(16, busy_cells) if self.encoding.layout.lossless else 256) or 1
 
     @cached_property
@@ -146,7 +146,10 @@ class Neural:
             return self._exported[0].sample(obs, action, rng)
         first, row_of_draw = batches.distinct((obs, action))
         members = self.architecture.members
-        groups = row_of_draw // self._rows_a_pass * members + rng.integers(members, size=len(row_of_draw))
+        # Draws of one row mostly share their nodes, except on a busy grid, where each soon has its own.
+        moves = self.encoding.moves
+        load = np.arange(len(row_of_draw)) if moves and not moves.single else row_of_draw
+        groups = load // self._rows_a_pass * members + rng.integers(members, size=len(row_of_draw))
         order = np.argsort(groups, kind="stable")
         parts = []
         with one_thread():

@@ -63,6 +63,7 @@ class Examples:
     train: Tensor
     held_out: Tensor
     count: int  # the transitions behind these rows
+    all_at_once: bool = True  # whether to use every row in each batch, where they fit
 
 
 class Descent:
@@ -136,7 +137,7 @@ def train(
 
 def _batches(examples: Examples, size: int, rng: torch.Generator) -> Iterator[tuple[Any, Tensor]]:
     used = examples.train.nonzero()[:, 0]
-    if len(used) <= size:  # the whole data at once, which leaves no sampling noise
+    if len(used) <= size and examples.all_at_once:  # the whole data at once, which leaves no sampling noise
         everything = take(examples.rows, used), (examples.train[used] / examples.train.sum()).float()
         while True:
             yield everything

@@ -1,0 +1,104 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, rng
+
+import worldmodels as wm
+from worldmodels.benchmarks.worlds import PaintedGrid
+from worldmodels.encoding.camera import CameraConfig
+from worldmodels.encoding.encoding import Encoding, Steps
+from worldmodels.encoding.layout import Layout
+
+SLIP = (0.7, 0.1, 0.1, 0.1)
+
+
+def encode(data):
+    layout = Layout.fit(data, None, CameraConfig(4, 1, 0, False))
+    return Encoding.fit(Steps.read(data, layout), layout, data.action_space, None)
+
+
+def through(encoding, data):
+    now, inputs, condition = encoding.read(data.obs, data.action)
+    choices, possible = encoding.choices(now, inputs, encoding.layout.read(data.next_obs))
+    assert possible.all()
+    for pick, allowed in zip(choices.picks, condition.allowed, strict=True):
+        assert allowed.gather(1, pick[:, None]).all()
+    cells, columns = encoding.outcome(condition.cells, inputs, choices)
+    return encoding.layout.write(columns.numpy(), cells.numpy())
+
+
+def channels_first(env):
+    space = gym.spaces.Box(0, 127, np.roll(env.observation_space.shape, 1), env.observation_space.dtype)
+    return gym.wrappers.TransformObservation(env, lambda obs: np.moveaxis(obs, 2, 0), space)
+
+
+@pytest.mark.parametrize(
+    ("make", "grid"),
+    [
+        (lambda: gym.make("SGANGrid1D-v0", size=20, observation="image"), (1, 20)),
+        (lambda: gym.make("SGANGrid2DObstacle-v0"), (5, 5)),
+        (lambda: gym.make("SGANGrid2DObstacle-v0", observation="vector"), (1, 25)),
+        (lambda: gym.make("SGANGrid2DRandomBackground-v0"), (5, 5)),
+        (lambda: PaintedGrid((3, 7), (6, 6, 3), np.uint8, SLIP, walls=[(1, 2)]), (3, 7)),
+        (lambda: channels_first(PaintedGrid((6, 4), (3, 2, 3), np.float64, SLIP, wrap=True)), (6, 4)),
+        (lambda: gym.wrappers.FrameStackObservation(gym.make("SGANGrid2D-v0"), 2), (10, 5)),
+    ],
+)
+def test_tile_pictures_become_a_grid_without_loss(make, grid):
+    data = wm.collect(make(), 3000, seed=0)
+    encoding = encode(data)
+    assert encoding.layout.tiles.grid == grid
+    assert_same(through(encoding, data), data.next_obs)
+
+
+def test_a_walk_is_four_moves_wherever_it_happens():
+    moves = encode(wm.collect(gym.make("SGANGrid2DRandomBackground-v0", controlled=False), 3000, seed=0)).moves
+    assert (moves.single, len(moves)) == (True, 1 + 3)  # north, east and west: it never slips backwards
+
+
+def test_a_busy_grid_is_rewritten_cell_by_cell():
+    frames = rng().integers(0, 3, (501, 4, 4), np.uint8)
+    data = wm.Transitions.from_arrays(obs=frames[:-1], next_obs=frames[1:])
+    encoding = encode(data)
+    assert (encoding.moves.single, len(encoding.moves)) == (False, 1 + 6)
+    assert_same(through(encoding, data), data.next_obs)
+
+
+@pytest.mark.parametrize("env_id", ["FrozenLake8x8-v1", "Taxi-v4", "Blackjack-v1"])
+def test_discrete_states_come_back_exact(env_id):
+    data = wm.collect(env_id, 5000, seed=0)
+    assert_same(through(encode(data), data), data.next_obs)
+
+
+def test_a_counter_that_resets_is_one_step_and_one_value():
+    count = np.arange(3000) % 700
+    options = encode(wm.Transitions.from_arrays(obs=count[:-1], next_obs=count[1:])).changes.options[0]
+    assert (options.steps.tolist(), len(options)) == ([1], 2)
+
+
+def test_constants_bounds_and_copies_come_back_exact():
+    walk = np.cumsum(rng().normal(size=2001)).astype(np.float32) % 3
+    obs = np.stack([np.full(2000, 0.1), walk[1:].clip(0.5, 2.5), walk[:-1].clip(0.5, 2.5)], axis=1, dtype=np.float32)
+    data = wm.Transitions.from_arrays(obs=obs[:-1], next_obs=obs[1:])
+    encoding = encode(data)
+    decoded = through(encoding, data)
+    assert encoding.changes.copies == {2: 1}
+    assert_same(decoded[:, [0, 2]], data.next_obs[:, [0, 2]])
+    assert ((decoded[:, 1] == 2.5) == (data.next_obs[:, 1] == 2.5)).all()
+    np.testing.assert_allclose(decoded, data.next_obs, atol=1e-5)
+
+
+def test_what_a_network_sees_does_not_depend_on_units():
+    data = wm.collect("CartPole-v1", 500, seed=0)
+    units = np.array([1e-9, 1, 1e6, 3])
+    seen = []
+    for scale, shift in ((1.0, 0.0), (units, 100 * units)):
+        scaled = wm.Transitions.from_arrays(
+            obs=data.obs.astype(float) * scale + shift, next_obs=data.next_obs.astype(float) * scale + shift
+        )
+        encoding = encode(scaled)
+        now, inputs, condition = encoding.read(scaled.obs, scaled.action)
+        reals = encoding.choices(now, inputs, encoding.layout.read(scaled.next_obs))[0].reals
+        seen.append((condition.numbers, reals, encoding.known(condition, inputs)))
+    torch.testing.assert_close(*seen)
