@@ -125,7 +125,7 @@ class GridWorld(gym.Env):
 
     def _layers(self, agent: Cell, walls: np.ndarray) -> np.ndarray:
         """One value per cell and channel: (rows, columns, channels)."""
-        layers = np.float32(0.5) * walls[..., None]
+        layers: np.ndarray = np.float32(0.5) * walls[..., None]
         layers[agent] = 1.0
         return layers
 
@@ -221,7 +221,8 @@ class Grid2DRandomBackground(Grid2D):
 
     def _clear_a_path(self, agent: Cell, walls: np.ndarray, rng: np.random.Generator) -> None:
         """Flood outwards from the agent, and take down one fence at the flood's edge whenever it is stuck."""
-        reached, frontier, edge = {agent, self.pit}, [agent], []
+        reached, frontier = {agent, self.pit}, [agent]
+        edge: list[Cell] = []
         unfenced = np.zeros_like(walls)
         while self.goal not in reached:
             if not frontier:

@@ -46,7 +46,9 @@ class Marble(gym.Env):
     ) -> None:
         self.simulated, self.history, self.render_mode = video is None, history, render_mode
         settings = Framing(**framing)
-        self.footage = read_footage([simulated_footage() if video is None else Path(video)], settings, history, threshold)
+        self.footage = read_footage(
+            [simulated_footage() if video is None else Path(video)], settings, history, threshold
+        )
         self.observation_space = gym.spaces.Box(0, 255, (*settings.shape, history), np.uint8)
         self.action_space = gym.spaces.Discrete(1)
         self._episode: int | None = None

@@ -56,7 +56,9 @@ def read_footage(paths: Sequence[Path], framing: Framing, history: int, threshol
             )
         episodes += found
         kept = sum(len(episode.frames) for episode in found)
-        lines.append(f"{path.name}: kept {kept:,} of {total:,} frames in {len(found):,} episode(s), threshold {level:.1f}")
+        lines.append(
+            f"{path.name}: kept {kept:,} of {total:,} frames in {len(found):,} episode(s), threshold {level:.1f}"
+        )
     return Footage(episodes, "; ".join(lines))
 
 

@@ -11,7 +11,9 @@ import worldmodels as wm
 from worldmodels.benchmarks import fidelity
 from worldmodels.cli import main
 
-gym.register("Fragile-v0", lambda fail_at=None: Counter(fail_at, RuntimeError("the rig\nbroke")), disable_env_checker=True)
+gym.register(
+    "Fragile-v0", lambda fail_at=None: Counter(fail_at, RuntimeError("the rig\nbroke")), disable_env_checker=True
+)
 
 
 @pytest.fixture

@@ -89,7 +89,8 @@ def test_a_nan_names_its_step_and_keeps_those_before():
 
 
 @pytest.mark.parametrize(
-    "space", [gym.spaces.Text(5), gym.spaces.Sequence(gym.spaces.Discrete(2)), gym.spaces.Graph(gym.spaces.Discrete(2), None)]
+    "space",
+    [gym.spaces.Text(5), gym.spaces.Sequence(gym.spaces.Discrete(2)), gym.spaces.Graph(gym.spaces.Discrete(2), None)],
 )
 def test_a_space_of_no_fixed_shape_names_the_wrapper(space):
     env = Counter()

@@ -44,15 +44,17 @@ def test_values_and_the_toy_text_table_of_a_lake_without_slip():
 
 
 def test_value_iteration_plans_again_for_a_state_off_the_starts_paths():
-    data = wm.Transitions.from_arrays(obs=[0, 0, 1, 1], next_obs=[0, 0, 1, 1], action=[0, 1, 0, 1], reward=[1, 0, 0, 1], episode=[0] * 4)
+    data = wm.Transitions.from_arrays(
+        obs=[0, 0, 1, 1], next_obs=[0, 0, 1, 1], action=[0, 1, 0, 1], reward=[1, 0, 0, 1], episode=[0] * 4
+    )
     planner = wm.ValueIteration(fit(data, "tabular"))
     assert (len(planner.mdp.states), planner.predict([0, 1])[0].tolist()) == (1, [0, 1])
 
 
 def test_value_iteration_refuses_what_it_cannot_list(quick_model):
-    with pytest.raises(ValueError, match="continuous, or more than max_states=20,000.*MPC"):
+    with pytest.raises(ValueError, match=r"continuous, or more than max_states=20,000.*MPC"):
         wm.ValueIteration(quick_model("CartPole-v1", "density"))
-    with pytest.raises(ValueError, match="distinct actions.*MPC"):
+    with pytest.raises(ValueError, match=r"distinct actions.*MPC"):
         wm.ValueIteration(quick_model("Pendulum-v1", "density"))
 
 
@@ -74,16 +76,24 @@ def test_mpc_swings_the_real_pendulum_up():
 
 @pytest.mark.parametrize(
     ("algorithm", "env_id", "options"),
-    [(PPO, "Blackjack-v1", SMALL_PPO), (DQN, "CartPole-v1", {"learning_starts": 64}), (SAC, "Pendulum-v1", {"learning_starts": 64})],
+    [
+        (PPO, "Blackjack-v1", SMALL_PPO),
+        (DQN, "CartPole-v1", {"learning_starts": 64}),
+        (SAC, "Pendulum-v1", {"learning_starts": 64}),
+    ],
 )
 def test_dyna_keeps_its_budget_and_logs_through_sb3(algorithm, env_id, options, tmp_path):
     taken = []
     env = gym.wrappers.TransformReward(gym.make(env_id, max_episode_steps=10), lambda reward: taken.append(1) or reward)
-    result = wm.dyna(algorithm, env, real_steps=45, algorithm_options=options, logger=configure(str(tmp_path), ["csv"]), **QUICK)
+    result = wm.dyna(
+        algorithm, env, real_steps=45, algorithm_options=options, logger=configure(str(tmp_path), ["csv"]), **QUICK
+    )
     assert len(taken) == len(result.data) == 45
     assert [r.real_steps for r in result.rounds] == [10, 20, 30, 40, 45]
     assert env.action_space.contains(result.agent.predict(env.reset()[0])[0])
-    assert {"dyna/real_return", "dyna/imagined_return"} <= set((tmp_path / "progress.csv").read_text().split()[0].split(","))
+    assert {"dyna/real_return", "dyna/imagined_return"} <= set(
+        (tmp_path / "progress.csv").read_text().split()[0].split(",")
+    )
 
 
 def test_dyna_goes_on_after_an_interruption_with_no_step_lost(tmp_path):
@@ -113,4 +123,8 @@ def test_dyna_balances_cartpole_on_500_real_steps():
 
 
 def test_a_visited_start_function_is_used(gamble):
-    assert wm.make_sb3_env(gamble, 3, start_fn=lambda count, _: rng().integers(1, 2, count)).reset().tolist() == [1, 1, 1]
+    assert wm.make_sb3_env(gamble, 3, start_fn=lambda count, _: rng().integers(1, 2, count)).reset().tolist() == [
+        1,
+        1,
+        1,
+    ]

@@ -18,7 +18,9 @@ def test_l1_against_a_hand_worked_case():
     eye = np.eye(2, dtype=np.float32)
     env = gym.make("SGANGrid1D-v0", size=2, controlled=False)
     # From the left cell: right, left, or two agents, a third each. The right cell was never seen.
-    data = wm.Transitions.from_arrays(obs=eye[[0, 0, 0]], next_obs=[eye[1], eye[0], [1, 1]], observation_space=env.observation_space)
+    data = wm.Transitions.from_arrays(
+        obs=eye[[0, 0, 0]], next_obs=[eye[1], eye[0], [1, 1]], observation_space=env.observation_space
+    )
     report = wm.evaluate(fit(data, "tabular"), env, draws=100_000)
     assert report.l1 == pytest.approx((1 / 3 + 2) / 2, abs=0.01)
     assert report.validity == pytest.approx((2 / 3 + 0) / 2, abs=0.01)
@@ -60,7 +62,11 @@ def test_held_out_scores_tell_a_right_model_from_a_wrong_one(tmp_path):
 
 def test_warnings_are_plain():
     data = wm.Transitions.from_arrays(
-        obs=[0] * 200, next_obs=[0] * 200, action=[0, 1] * 100, reward=[1, 1] + [0] * 198, action_space=gym.spaces.Discrete(3)
+        obs=[0] * 200,
+        next_obs=[0] * 200,
+        action=[0, 1] * 100,
+        reward=[1, 1] + [0] * 198,
+        action_space=gym.spaces.Discrete(3),
     )
     report = wm.evaluate(fit(data, "tabular"), data)
     assert report.warnings == ["only 2 rewarded steps in the training data", "action 2 never tried"]

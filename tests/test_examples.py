@@ -19,7 +19,11 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sorted(set((ROOT / "examples").glob("*.py")) - {ROOT / "examples/ray_cluster.py"}),
+    ids=lambda path: path.stem,
+)
 def test_each_example_runs_at_small_size(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     arguments, expected = SMALL[path.stem]

@@ -130,4 +130,6 @@ def test_a_small_file_cannot_claim_huge_arrays_or_deep_nesting(saved, tmp_path):
     with pytest.raises(FileFormatError, match="declares the shape"):
         wm.Transitions.load(rewrite(saved, tmp_path / "huge", first=lambda _: header.getvalue()))
     with pytest.raises(FileFormatError, match="nests deeper"):
-        wm.Transitions.load(rewrite(saved, tmp_path / "deep", header=with_header(content=json.loads("[" * 99 + "]" * 99))))
+        wm.Transitions.load(
+            rewrite(saved, tmp_path / "deep", header=with_header(content=json.loads("[" * 99 + "]" * 99)))
+        )

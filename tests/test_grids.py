@@ -43,20 +43,28 @@ def cell_odds(env, cell, action):
     grid = env.unwrapped
     obs = np.float32(0.5) * grid.walls.ravel()
     obs[cell] = 1
-    return {int(outcome.next_obs.argmax()): pytest.approx(outcome.probability) for outcome in grid.outcomes(obs, action)}
+    return {
+        int(outcome.next_obs.argmax()): pytest.approx(outcome.probability) for outcome in grid.outcomes(obs, action)
+    }
 
 
 def test_outcomes_match_the_paper():
     assert cell_odds(gym.make(GRIDS[0], controlled=False), 2, 0) == {3: 2 / 3, 1: 1 / 3}
     assert cell_odds(gym.make(GRIDS[1], observation="vector"), 12, 0) == {7: 0.8, 11: 0.1, 13: 0.1}
     assert cell_odds(gym.make(GRIDS[1], observation="vector"), 0, 0) == {0: 0.9, 1: 0.1}
-    assert cell_odds(gym.make(GRIDS[2], observation="vector", dynamics="uniform"), 17, 1) == dict.fromkeys([17, 16, 18, 22], 0.25)
+    assert cell_odds(gym.make(GRIDS[2], observation="vector", dynamics="uniform"), 17, 1) == dict.fromkeys(
+        [17, 16, 18, 22], 0.25
+    )
 
 
 def test_steps_follow_the_exact_distribution():
     data = wm.collect(gym.make(GRIDS[1], observation="vector", max_episode_steps=1), 8000, policy=lambda _: 1, seed=0)
     counts = Counter(data.next_obs.argmax(axis=1).tolist())
-    assert {cell: n / 8000 for cell, n in counts.items()} == {21: share(0.8, 8000), 15: share(0.1, 8000), 20: share(0.1, 8000)}
+    assert {cell: n / 8000 for cell, n in counts.items()} == {
+        21: share(0.8, 8000),
+        15: share(0.1, 8000),
+        20: share(0.1, 8000),
+    }
 
 
 def test_random_fences_leave_a_path_that_avoids_the_pit():

@@ -54,7 +54,10 @@ def test_a_rollout_is_the_same_in_a_new_process(quick_model, tmp_path):
 
 
 def test_real_and_learned_envs_run_in_spawned_workers(quick_model):
-    makers = [partial(wm.LearnedTransitionEnv, quick_model("SGANGrid2D-v0", "sgan")), partial(gym.make, "worldmodels:SGANGrid2D-v0")]
+    makers = [
+        partial(wm.LearnedTransitionEnv, quick_model("SGANGrid2D-v0", "sgan")),
+        partial(gym.make, "worldmodels:SGANGrid2D-v0"),
+    ]
     workers = gym.vector.AsyncVectorEnv(makers, context="spawn")
     assert_same(rollout(workers), rollout(gym.vector.SyncVectorEnv(makers)))
     workers.close()

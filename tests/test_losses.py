@@ -46,7 +46,9 @@ def test_noise_loss():
 
 def test_mixture_density_leaves_out_masked_columns():
     mean, log_scale = tensor([[[0.0, 9.0], [2.0, 9.0]]]), tensor([[[0.0, 0.0], [math.log(2), 0.0]]])
-    value = losses.mixture_log_density(tensor([[0.25, 0.75]]).log(), mean, log_scale, torch.zeros(1, 2), tensor([[1.0, 0.0]]))
+    value = losses.mixture_log_density(
+        tensor([[0.25, 0.75]]).log(), mean, log_scale, torch.zeros(1, 2), tensor([[1.0, 0.0]])
+    )
     assert value.exp().item() == pytest.approx((0.25 + 0.75 * math.exp(-0.5) / 2) / math.sqrt(2 * math.pi))
 
 

@@ -37,7 +37,11 @@ def test_a_table_samples_whole_rows_at_their_observed_rate():
 def test_density_samples_at_the_rates_that_it_states(kind, members):
     """Between them these take the remembered table, the exported graph and both walks over a grid."""
     if kind == "one move":
-        data = wm.collect(gym.make("SGANGrid2DRandomBackground-v0", dynamics="uniform", controlled=False, max_episode_steps=1), 300, seed=0)
+        data = wm.collect(
+            gym.make("SGANGrid2DRandomBackground-v0", dynamics="uniform", controlled=False, max_episode_steps=1),
+            300,
+            seed=0,
+        )
     else:
         shape, count = {"columns": ((2,), 500), "many columns": ((3,), 60), "busy grid": ((2, 3), 60)}[kind]
         frames = rng().integers(0, 2 if kind == "busy grid" else 3, (count + 1, *shape))
@@ -112,7 +116,12 @@ def test_a_truncation_is_not_learned_as_a_termination(quick_model):
 @pytest.mark.parametrize("family", ["sgan", "density"])
 def test_a_seed_fixes_the_model_and_global_state_is_left_alone(family):
     def global_state():
-        return random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist(), torch.get_num_threads()  # noqa: NPY002
+        return (
+            random.getstate(),
+            np.random.get_state()[1].tobytes(),  # noqa: NPY002
+            torch.get_rng_state().tolist(),
+            torch.get_num_threads(),
+        )
 
     data = wm.collect("CartPole-v1", 300, seed=0)
     torch.set_num_threads(2)
@@ -154,7 +163,9 @@ def test_init_adds_to_a_table():
 
 def fail_after(monkeypatch, module, name, calls, failure):
     original, count = getattr(module, name), iter(range(10**9))
-    monkeypatch.setattr(module, name, lambda *a, **k: original(*a, **k) if next(count) < calls else failure(original(*a, **k)))
+    monkeypatch.setattr(
+        module, name, lambda *a, **k: original(*a, **k) if next(count) < calls else failure(original(*a, **k))
+    )
 
 
 def test_ctrl_c_keeps_the_model_so_far(monkeypatch):
@@ -162,7 +173,9 @@ def test_ctrl_c_keeps_the_model_so_far(monkeypatch):
         raise KeyboardInterrupt
 
     data = from_origin([1] * 900 + [2] * 100)
-    fail_after(monkeypatch, objectives, "log_likelihood", 200, lambda value: interrupt(value) if value.requires_grad else value)
+    fail_after(
+        monkeypatch, objectives, "log_likelihood", 200, lambda value: interrupt(value) if value.requires_grad else value
+    )
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(data, "density")
     assert np.exp(caught.value.partial.log_prob([0], [0], [1])) == pytest.approx(0.9, abs=0.03)

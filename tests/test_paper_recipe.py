@@ -27,7 +27,15 @@ def weight_shapes(network):
         (
             (20, 20, 1),
             0,
-            [(64, 1, 1, 4, 4), (128, 64, 1, 4, 4), (512, 3201), (512, 640), (3200, 512), (128, 64, 4, 4), (64, 1, 4, 4)],
+            [
+                (64, 1, 1, 4, 4),
+                (128, 64, 1, 4, 4),
+                (512, 3201),
+                (512, 640),
+                (3200, 512),
+                (128, 64, 4, 4),
+                (64, 1, 4, 4),
+            ],
             [(64, 1, 2, 4, 4), (128, 64, 1, 4, 4), (512, 3201), (512, 512), (1, 512)],
         ),
         (
@@ -60,7 +68,9 @@ def test_each_pair_gets_its_t_draws_and_the_critic_five_steps(monkeypatch):
         return original(critic, real, fake, mix, weight)
 
     monkeypatch.setattr(losses, "sgan_critic_loss", spy)
-    monkeypatch.setattr(objectives.losses, "generator_loss", lambda s, o: generator_steps.append(1) or -(s * o).sum(dim=1))
+    monkeypatch.setattr(
+        objectives.losses, "generator_loss", lambda s, o: generator_steps.append(1) or -(s * o).sum(dim=1)
+    )
     fit(wm.collect(gym.make("SGANGrid1D-v0", controlled=False), 500, seed=0), "sgan", recipe="paper", steps=2)
     assert (len(calls), len(generator_steps)) == (10, 2)
     gaps, weight = calls[0]

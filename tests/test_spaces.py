@@ -20,8 +20,16 @@ LEAVES = st.one_of(
     st.sampled_from([spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[-1, 0], [5, 0]])]),
     st.builds(spaces.MultiBinary, st.sampled_from([1, 4, (2, 2)])),
     st.builds(spaces.Box, st.just(0), st.just(1), SHAPES, st.just(np.bool_)),
-    st.builds(spaces.Box, st.just(1), st.sampled_from([3, 120]), SHAPES, st.sampled_from([np.uint8, np.int16, np.int64])),
-    st.builds(spaces.Box, st.sampled_from([-1, -np.inf]), st.sampled_from([2, np.inf]), SHAPES, st.sampled_from([np.float16, np.float32, np.float64])),
+    st.builds(
+        spaces.Box, st.just(1), st.sampled_from([3, 120]), SHAPES, st.sampled_from([np.uint8, np.int16, np.int64])
+    ),
+    st.builds(
+        spaces.Box,
+        st.sampled_from([-1, -np.inf]),
+        st.sampled_from([2, np.inf]),
+        SHAPES,
+        st.sampled_from([np.float16, np.float32, np.float64]),
+    ),
 )
 SPACES = st.recursive(
     LEAVES,
@@ -60,7 +68,9 @@ def test_a_model_stays_in_its_spaces_and_survives_its_file(tmp_path, family, obs
     model = fit(data, family, **({} if family == "tabular" else {"steps": 2}))
     outcome = model.sample(data.obs, data.action, rng())
     assert all(observation_space.contains(single(observation_space, outcome.next_obs, row)) for row in range(len(data)))
-    assert [leaf.dtype for leaf in batches.leaves(outcome.next_obs)] == [leaf.dtype for leaf in batches.leaves(data.obs)]
+    assert [leaf.dtype for leaf in batches.leaves(outcome.next_obs)] == [
+        leaf.dtype for leaf in batches.leaves(data.obs)
+    ]
     assert set(outcome.reward) <= {-1, 0, 1}
     assert outcome.known.all()
 

@@ -77,7 +77,13 @@ def test_decimal_commas_are_asked_about_and_then_read(read):
 
 @pytest.mark.parametrize(
     "write",
-    [json.dumps, lambda v: str(np.array(v)), lambda v: repr(np.array(v, "f")), lambda v: str([*np.array(v)]), lambda v: str(tuple(v))],
+    [
+        json.dumps,
+        lambda v: str(np.array(v)),
+        lambda v: repr(np.array(v, "f")),
+        lambda v: str([*np.array(v)]),
+        lambda v: str(tuple(v)),
+    ],
 )
 def test_list_cells(read, write):
     rows = [[0.5, -1.25], [2.5e-1, 3.0], [4.0, 5.0]]
@@ -99,7 +105,7 @@ def test_labels_keep_a_way_back_through_a_saved_model(read, tmp_path):
     names = model.description
     outcome = model.sample([names.labels["s"].index("worn")], [names.labels["a"].index("use")], rng())
     assert names.name_obs(outcome.next_obs[0]) == {"s": "broken"}
-    assert "action 'mend' tried only 1 times" in wm.evaluate(model, data).warnings
+    assert "action 'mend' tried only once" in wm.evaluate(model, data).warnings
 
 
 def test_ids_from_1_keep_their_values(read):
@@ -107,7 +113,9 @@ def test_ids_from_1_keep_their_values(read):
     assert (data.observation_space, data.action_space) == (spaces.Discrete(3, start=1), spaces.Discrete(2, start=1))
 
 
-@pytest.mark.parametrize("stamp", [lambda t: t, lambda t: np.datetime64("2026-03-01") + np.timedelta64(int(t * 3600), "s")])
+@pytest.mark.parametrize(
+    "stamp", [lambda t: t, lambda t: np.datetime64("2026-03-01") + np.timedelta64(int(t * 3600), "s")]
+)
 def test_time_orders_rows_and_splits_at_gaps_but_not_at_jitter(read, stamp):
     times = {3: 3.1, 0: 0.0, 1: 1.1, 2: 1.95, 5: 5.0, 6: 6.1}
     data = read("t,x\n" + "".join(f"{stamp(t)},{x}\n" for x, t in times.items()), obs="x", time="t")
@@ -139,7 +147,12 @@ def test_a_flag_on_a_bare_state_means_arriving_there(read):
 def test_a_last_step_with_no_final_state_keeps_its_reward(read):
     with pytest.warns(UserWarning, match="1 terminating step"):
         data = read(
-            "x,a,r,end,cut\n0,0,0,0,0\n1,1,9,1,0\n5,0,0,0,0\n6,0,0,0,1\n", obs="x", action="a", reward="r", terminated="end", truncated="cut"
+            "x,a,r,end,cut\n0,0,0,0,0\n1,1,9,1,0\n5,0,0,0,0\n6,0,0,0,1\n",
+            obs="x",
+            action="a",
+            reward="r",
+            terminated="end",
+            truncated="cut",
         )
     assert (steps(data), data.reward.tolist()) == ([(0, 1), (1, 1), (5, 6)], [0, 9, 0])
     assert (data.terminated.tolist(), data.truncated.tolist()) == ([False, True, False], [False, False, True])
@@ -155,7 +168,7 @@ def test_a_bad_cell_is_named_or_dropped_without_joining_its_neighbours(read, cel
 
 
 def test_an_unmarked_reset_gets_a_warning(read):
-    with pytest.warns(UserWarning, match="2 jump.*data row 31"):
+    with pytest.warns(UserWarning, match=r"2 jump.*data row 31"):
         read("x\n" + "".join(f"{row % 30 + 0.5}\n" for row in range(90)), obs="x")
 
 
@@ -163,7 +176,9 @@ def test_history_reveals_hidden_state_and_shifts_exactly(read):
     actions, x = rng().integers(0, 2, 1000), [0.0, 0.0]
     for action in actions[1:-1]:
         x.append(float(0.9 * x[-1] - 0.5 * x[-2] + action))
-    data = read("x,a\n" + "".join(f"{v},{a}\n" for v, a in zip(x, actions, strict=True)), obs="x", action="a", history=2)
+    data = read(
+        "x,a\n" + "".join(f"{v},{a}\n" for v, a in zip(x, actions, strict=True)), obs="x", action="a", history=2
+    )
     assert data.description.obs_names == ("x", "x[t-1]", "a[t-1]")
     drawn = fit(data, steps=300).sample(data.obs, data.action, rng()).next_obs
     assert_same(drawn[:, 1:], data.next_obs[:, 1:])
@@ -178,7 +193,7 @@ def test_names_and_paths_stay_text(read):
 
 
 def test_missing_things_are_named(read, monkeypatch):
-    with pytest.raises(ValueError, match="no column 'speed'. Found: 'run', 'pos x'"):
+    with pytest.raises(ValueError, match=r"no column 'speed'. Found: 'run', 'pos x'"):
         read(CLEAN, obs="speed")
     with pytest.raises(ValueError, match="could be any"):
         read("x,x\n1,2\n3,4\n", obs="x")
@@ -206,7 +221,8 @@ def test_interleaved_episodes_with_holes_yield_exactly_their_true_steps(read, ro
 
 
 @pytest.mark.parametrize(
-    ("name", "transitions", "episodes"), [("bus", 4292, 37), ("acrobot", 9804, 30), ("cartpole", 2427, 100), ("door", 6729, 25)]
+    ("name", "transitions", "episodes"),
+    [("bus", 4292, 37), ("acrobot", 9804, 30), ("cartpole", 2427, 100), ("door", 6729, 25)],
 )
 def test_public_logs_import_and_make_envs(public_data, name, transitions, episodes):
     data = logs.READERS[name](public_data)

@@ -33,7 +33,9 @@ def write(path, frames):
     elif path.suffix == ".gif":
         Image.fromarray(frames[0]).save(path, save_all=True, append_images=list(map(Image.fromarray, frames[1:])))
     else:
-        writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*("MJPG" if path.suffix == ".avi" else "mp4v")), 30, (64, 48))
+        writer = cv2.VideoWriter(
+            str(path), cv2.VideoWriter_fourcc(*("MJPG" if path.suffix == ".avi" else "mp4v")), 30, (64, 48)
+        )
         for frame in frames:
             writer.write(np.dstack([frame] * 3))
         writer.release()
@@ -150,9 +152,13 @@ def test_only_the_new_frame_is_predicted(footage, family, recipe):
     check_both(wm.LearnedTransitionEnv(model))
 
 
-@pytest.mark.parametrize("arrange", [lambda f: f, lambda f: np.moveaxis(f, 3, 1), lambda f: np.stack([f[:-1], f[1:]], axis=1)])
+@pytest.mark.parametrize(
+    "arrange", [lambda f: f, lambda f: np.moveaxis(f, 3, 1), lambda f: np.stack([f[:-1], f[1:]], axis=1)]
+)
 def test_colour_frames_in_any_arrangement(arrange):
-    colour = frames_of([4, 14, 24, 34, 44, 54] * 15)[:, ::2, ::2, None] * np.array([1, 0.5, 0.1], np.float32) + rng().random((90, 24, 32, 3), "f")
+    colour = frames_of([4, 14, 24, 34, 44, 54] * 15)[:, ::2, ::2, None] * np.array(
+        [1, 0.5, 0.1], np.float32
+    ) + rng().random((90, 24, 32, 3), "f")
     frames = arrange(colour)
     data = wm.Transitions.from_arrays(obs=frames[:-1], next_obs=frames[1:])
     drawn = fit(data, steps=150, autoencoder_steps=150).sample(data.obs, data.action, rng()).next_obs

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
+    from worldmodels.control.agents import train_agent
+    from worldmodels.control.dyna import dyna
     from worldmodels.control.mpc import MPC
     from worldmodels.control.value_iteration import ValueIteration
-    from worldmodels.control.dyna import dyna
-    from worldmodels.control.agents import train_agent
-    from worldmodels.simulation.adapters import RawAgent
-    from worldmodels.data.video import read_video
-    from worldmodels.data.table import read_table
-    from worldmodels.data.minari import read_minari
     from worldmodels.data.collect import collect
+    from worldmodels.data.minari import read_minari
+    from worldmodels.data.table import read_table
     from worldmodels.data.transitions import Transitions
+    from worldmodels.data.video import read_video
     from worldmodels.evaluation.compare import compare
     from worldmodels.evaluation.evaluate import evaluate
     from worldmodels.models.families import fit
     from worldmodels.models.world_model import Outcome, WorldModel, load_model
+    from worldmodels.simulation.adapters import RawAgent
     from worldmodels.simulation.env import LearnedTransitionEnv
     from worldmodels.simulation.sb3 import make_sb3_env
     from worldmodels.simulation.vector import LearnedTransitionVectorEnv
@@ -28,24 +28,24 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "MPC",
-    "ValueIteration",
-    "dyna",
-    "train_agent",
-    "RawAgent",
-    "read_video",
-    "read_table",
-    "read_minari",
     "LearnedTransitionEnv",
     "LearnedTransitionVectorEnv",
     "Outcome",
+    "RawAgent",
     "Transitions",
+    "ValueIteration",
     "WorldModel",
     "collect",
     "compare",
+    "dyna",
     "evaluate",
     "fit",
     "load_model",
     "make_sb3_env",
+    "read_minari",
+    "read_table",
+    "read_video",
+    "train_agent",
 ]
 
 # Names load on first use, so that importing the package costs no torch, SB3 or OpenCV.

@@ -78,7 +78,9 @@ def with_dyna(task: Task, seed: int) -> Result:
         curve.append((len(result.data), value))
         scoring.append(seconds)
 
-    _, seconds = timed(dyna, task.algorithm, task.env_id, real_steps=task.dyna_steps, seed=seed, callback=score, progress=False)
+    _, seconds = timed(
+        dyna, task.algorithm, task.env_id, real_steps=task.dyna_steps, seed=seed, callback=score, progress=False
+    )
     return _learning(task, curve, seconds - sum(scoring))
 
 
@@ -124,14 +126,21 @@ CASES: dict[str, Case] = {
 
 def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2, 3, 4), workers: int = 1) -> str:
     results, text = run_cases(CASES, out / "control.json", rows, seeds, workers)
-    curves = {case: [run["curve"] for run in runs if "curve" in run] for (case,), runs in grouped(results, "case").items()}
+    curves = {
+        case: [run["curve"] for run in runs if "curve" in run] for (case,), runs in grouped(results, "case").items()
+    }
     if names := [name for name in TASKS if curves.get(f"dyna-{name}") or curves.get(f"alone-{name}")]:
         figure = Figure(figsize=(3.4 * len(names), 3.2), layout="constrained")
         for ax, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
             task, agent = TASKS[name], TASKS[name].algorithm.__name__
-            for way, colour, label in (("dyna", MODEL_COLOUR, f"{agent} in dyna"), ("alone", REAL_COLOUR, f"{agent} alone")):
+            for way, colour, label in (
+                ("dyna", MODEL_COLOUR, f"{agent} in dyna"),
+                ("alone", REAL_COLOUR, f"{agent} alone"),
+            ):
                 for index, curve in enumerate(curves.get(f"{way}-{name}", [])):
-                    ax.plot(*np.array(curve).T, ".-", color=colour, alpha=0.6, linewidth=1, label=None if index else label)
+                    ax.plot(
+                        *np.array(curve).T, ".-", color=colour, alpha=0.6, linewidth=1, label=None if index else label
+                    )
             ax.axhline(task.solved, color="black", linestyle=":", linewidth=1)
             ax.set(title=task.env_id, xscale="log", xlabel="real steps", ylabel="real return")
             ax.legend(fontsize=8)

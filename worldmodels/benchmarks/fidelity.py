@@ -35,7 +35,9 @@ def _rows() -> dict[str, Row]:
     for prefix, make in (("", chain), ("task-", gym.make)):
         for name, (kind, count) in grids.items():
             for dynamics in ("uniform", "russell-norvig"):
-                rows[f"{prefix}{name}-{dynamics}"] = Row(partial(make, f"SGANGrid2D{kind}-v0", dynamics=dynamics), count)
+                rows[f"{prefix}{name}-{dynamics}"] = Row(
+                    partial(make, f"SGANGrid2D{kind}-v0", dynamics=dynamics), count
+                )
 
     def painted(*args: Any, **kwargs: Any) -> Row:
         return Row(lambda: gym.wrappers.TimeLimit(PaintedGrid(*args, **kwargs), 1))
@@ -67,7 +69,11 @@ def measure(
     model, fit_seconds = timed(fit, data, family, seed=seed, progress=False, **options)
     report = evaluate(model, ROWS[row].make(), seed=seed, draws=draws)
     rare = [pair.learned.get(state, 0) / p for pair in report.pairs for state, p in pair.true.items() if p < 0.04]
-    extras = {"fit_seconds": fit_seconds, "steps_run": options.get("steps"), "rare_kept": np.mean(rare) if rare else None}
+    extras = {
+        "fit_seconds": fit_seconds,
+        "steps_run": options.get("steps"),
+        "rare_kept": np.mean(rare) if rare else None,
+    }
     return report.to_dict() | extras
 
 
@@ -103,4 +109,6 @@ def run(
         ]
         for key, runs in grouped(results, "row", "family").items()
     ]
-    return table(lines, ["row", "family", "L1", "valid", "raw valid", "fit (s)", "rare kept", "failed"]) + failures(results)
+    return table(lines, ["row", "family", "L1", "valid", "raw valid", "fit (s)", "rare kept", "failed"]) + failures(
+        results
+    )

@@ -22,7 +22,9 @@ def run(out: Path, *, workers: int = 1, seconds: float = 60, transitions: int | 
     for row in CURVE_ROWS:
         for family in ("sgan", "gp-wgan"):
             shared = {"row": row, "family": family, "seed": 0, "transitions": transitions}
-            jobs += [Job(fidelity.measure, shared | {"draws": 10_000, "steps": steps}) for steps in (10, 30, 100, 300, 1000)]
+            jobs += [
+                Job(fidelity.measure, shared | {"draws": 10_000, "steps": steps}) for steps in (10, 30, 100, 300, 1000)
+            ]
             paper = shared | {"draws": 1000, "recipe": "paper"}
             jobs += [Job(fidelity.measure, paper | {"seconds": limit}) for limit in (seconds / 12, seconds)]
     results = run_jobs(jobs, out / "figures.json", workers=workers)
@@ -39,13 +41,15 @@ def run(out: Path, *, workers: int = 1, seconds: float = 60, transitions: int | 
     save_figure(figure, out / "l1-against-time.png")
     save_figure(samples_figure(transitions), out / "samples.png")
 
+    forms = {"steps_run": ",", "fit_seconds": ".1f", "l1": ".3f", "validity": ".0%", "raw_validity": ".0%"}
     lines = [
-        (r["row"], r["family"], r.get("recipe", "default"), f"{r['steps_run']:,}", f"{r['fit_seconds']:.1f}", f"{r['l1']:.3f}")
-        + (f"{r['validity']:.0%}", f"{r['raw_validity']:.0%}")
+        [r["row"], r["family"], r.get("recipe", "default"), *(format(r[name], form) for name, form in forms.items())]
         for r in finished
         if "recipe" in r or r["steps"] == 1000
     ]
-    return table(lines, ["row", "family", "recipe", "iterations", "fit (s)", "L1", "valid", "raw valid"]) + failures(results)
+    return table(lines, ["row", "family", "recipe", "iterations", "fit (s)", "L1", "valid", "raw valid"]) + failures(
+        results
+    )
 
 
 def samples_figure(transitions: int | None) -> Figure:

@@ -1,4 +1,4 @@
-"""Public logs: how well `fit` does on them with no options. They are not shipped; docs/benchmarks.md says where they are."""
+"""Public logs: how well `fit` does on them with no options. docs/benchmarks.md names their sources."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -24,7 +24,12 @@ _DRAWS = 16
 
 READERS: dict[str, Callable[[Path], Transitions]] = {
     "bus": lambda folder: read_table(
-        folder / "rust_bus_group4.csv", obs="state", action="action", next_obs="next_state", episode="bus_id", time="month"
+        folder / "rust_bus_group4.csv",
+        obs="state",
+        action="action",
+        next_obs="next_state",
+        episode="bus_id",
+        time="month",
     ),
     "acrobot": lambda folder: read_table(
         folder / "coach_acrobot.csv",
@@ -81,7 +86,9 @@ def continuous(name: str, seed: int) -> Result:
     features = Features(held_out)
 
     def score(draws: np.ndarray) -> float:
-        return float(energy_score(features(draws).reshape(len(held_out), _DRAWS, -1), features(held_out.next_obs)).mean())
+        return float(
+            energy_score(features(draws).reshape(len(held_out), _DRAWS, -1), features(held_out.next_obs)).mean()
+        )
 
     def design(obs: np.ndarray, action: np.ndarray) -> np.ndarray:
         acts = action[:, None] == np.unique(data.action) if action.ndim == 1 else action

@@ -1,7 +1,5 @@
 """The paper's marble experiment, on simulated footage, judged by a tracker."""
 
-import resource
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from worldmodels.benchmarks.runner import Job, Result, choose, failures, grouped, run_jobs, summary, table, timed
+from worldmodels.benchmarks.scaling import peak_gigabytes
 from worldmodels.benchmarks.tracker import Tracker, Verdict
 from worldmodels.data.transitions import Transitions
 from worldmodels.data.video import read_video
@@ -57,14 +56,20 @@ def footage(clip: str, transitions: int | None) -> tuple[Transitions, Transition
 
 def real_passes(data: Transitions) -> list[tuple[np.ndarray, bool]]:
     rows = np.split(np.arange(len(data)), np.flatnonzero(np.diff(data.episode)) + 1)
-    return [(np.concatenate([data.obs[r[:1], ..., -1], data.next_obs[r, ..., -1]]), data.terminated[r[-1]]) for r in rows]
+    return [
+        (np.concatenate([data.obs[r[:1], ..., -1], data.next_obs[r, ..., -1]]), data.terminated[r[-1]]) for r in rows
+    ]
 
 
 def imagined_passes(model: WorldModel, starts: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, bool]]:
     """Each pass's newest frames, and whether the model ended it. A step with no ground in the data is no end."""
     stepper = Stepper(model, len(starts), start_fn=lambda *_: starts.copy())
     stepper.reset(rng)
-    frames, terminated, live = [[start[..., -1]] for start in starts], np.zeros(len(starts), bool), np.ones(len(starts), bool)
+    frames, terminated, live = (
+        [[start[..., -1]] for start in starts],
+        np.zeros(len(starts), bool),
+        np.ones(len(starts), bool),
+    )
     while live.any():
         outcome, truncated = stepper.step(np.zeros(len(starts), np.int64), rng, live)
         for row, frame in zip(np.flatnonzero(live), outcome.next_obs[..., -1].copy(), strict=True):
@@ -74,10 +79,12 @@ def imagined_passes(model: WorldModel, starts: np.ndarray, rng: np.random.Genera
     return list(zip(map(np.stack, frames), terminated.tolist(), strict=True))
 
 
-def measure(clip: str, family: str, seed: int, transitions: int | None, passes: int, out: str, **options: Any) -> Result:
+def measure(
+    clip: str, family: str, seed: int, transitions: int | None, passes: int, out: str, **options: Any
+) -> Result:
     data, held_out = footage(clip, transitions)
     model, seconds = timed(fit, data, family, seed=seed, progress=False, **options)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    peak = peak_gigabytes()
     model.save(_model_path(Path(out), clip, family, seed))
     tracker, rng = Tracker(CLIPS[clip].scene, data.obs[::20, ..., -1]), np.random.default_rng(seed)
     starts = held_out.obs[held_out.is_start]

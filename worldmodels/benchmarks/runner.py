@@ -4,10 +4,10 @@ import fnmatch
 import json
 import math
 import os
-import statistics
 import platform
+import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -36,9 +36,7 @@ def run_jobs(jobs: Sequence[Job], path: Path, *, workers: int = 1, progress: boo
     """
     finished = {_key(entry["settings"]): entry for entry in _read(path)}
     waiting = [job for job in jobs if "error" in finished.get(_key(job.settings), {"error": "not run"})]
-    parallel = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)
-    results = parallel(joblib.delayed(_attempt)(job) for job in waiting)
-    for entry in tqdm(results, total=len(waiting), desc=path.stem, unit="job", disable=not progress):
+    for entry in tqdm(_attempts(waiting, workers), total=len(waiting), desc=path.stem, unit="job", disable=not progress):
         finished[_key(entry["settings"])] = entry
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps({"machine": _machine(), "results": list(finished.values())}, indent=1))
@@ -108,6 +106,16 @@ def _formatted(value: float, form: str | None) -> str:
     return "never" if value == math.inf else format(value, form or (",.0f" if abs(value) >= 100 else ".3g"))
 
 
+def _attempts(jobs: Sequence[Job], workers: int) -> Iterator[Result]:
+    calls = [joblib.delayed(_attempt)(job) for job in jobs]
+    if joblib.parallel.get_active_backend()[0].supports_return_generator:
+        yield from joblib.Parallel(workers, return_as="generator_unordered", batch_size=1)(calls)
+        return
+    with joblib.Parallel(workers, batch_size=1) as parallel:  # Ray's backend cannot stream, so it gets waves
+        for start in range(0, len(calls), 2 * workers):
+            yield from parallel(calls[start : start + 2 * workers])
+
+
 def _attempt(job: Job) -> Result:
     try:
         with one_thread():
@@ -128,5 +136,7 @@ def _read(path: Path) -> list[Result]:
 
 
 def _machine() -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("sgan-worldmodels", "torch", "numpy", "gymnasium", "stable-baselines3")}
+    libraries = {
+        name: version(name) for name in ("sgan-worldmodels", "torch", "numpy", "gymnasium", "stable-baselines3")
+    }
     return {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}

@@ -39,7 +39,8 @@ class Tracker:
         whole = np.abs(x - 0.5) < 0.5 - 1.5 * self.scene.radius
         faults = {
             "it did not cross the picture": x[0] > _LONGEST_STEP or x[-1] < 1 - _LONGEST_STEP or not whole.any(),
-            "it jumped": (np.hypot(np.diff(x), np.diff(y)) > _LONGEST_STEP).any() or (np.diff(x) < -_LONGEST_RETREAT).any(),
+            "it jumped": (np.hypot(np.diff(x), np.diff(y)) > _LONGEST_STEP).any()
+            or (np.diff(x) < -_LONGEST_RETREAT).any(),
             "it left the bowl": (np.abs(y - 0.5) > self.scene.half_width(x) + 2 * _SLACK).any(),
             "it went through the pillar": np.hypot(x - PILLAR[0], y - PILLAR[1]).min()
             < PILLAR_RADIUS + self.scene.radius - _SLACK,
@@ -48,13 +49,15 @@ class Tracker:
         }
         if reason := next((text for text, found in faults.items() if found), ""):
             return Verdict("invalid", reason)
-        return Verdict("up" if y[np.abs(x - PILLAR[0]).argmin()] < 0.5 else "down", contrast=float(contrast[whole].mean()))
+        return Verdict(
+            "up" if y[np.abs(x - PILLAR[0]).argmin()] < 0.5 else "down", contrast=float(contrast[whole].mean())
+        )
 
     def _marbles(self, frame: np.ndarray) -> list[tuple[float, float, float, float]]:
         """The x, y, area and contrast of each patch that stands out."""
         difference = np.abs(frame - self.background)
         labels, count = ndimage.label(difference > self.level)
-        found = []
+        found: list[tuple[float, float, float, float]] = []
         for label in range(1, count + 1):
             rows, columns = np.nonzero(labels == label)
             if len(rows) >= 0.15 * self.area:

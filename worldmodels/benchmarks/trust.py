@@ -44,7 +44,9 @@ def jumps(modes: int, dimensions: int, family: str, seed: int) -> Result:
     model, seconds = timed(_fit, _collect(env, 20_000, seed=seed), family, seed=seed)
     obs, shares, spreads, between = _collect(env, 20_000, seed=seed + 1000).obs, [], [], []
     for action, odds in enumerate(world.odds):
-        offsets = (model.sample(obs, np.full(len(obs), action), rng).next_obs - world.SHRINK * obs)[:, None] - world.jumps
+        offsets = (model.sample(obs, np.full(len(obs), action), rng).next_obs - world.SHRINK * obs)[
+            :, None
+        ] - world.jumps
         mode = np.linalg.norm(offsets, axis=2).argmin(axis=1)
         z = offsets[np.arange(len(obs)), mode] / world.spreads[mode, None]
         inside = np.abs(z).max(axis=1) <= 5
@@ -71,19 +73,25 @@ def blackjack(family: str, seed: int) -> Result:
 def ignorance(family: str, seed: int) -> Result:
     """Pendulum with only negative torques in the data: what is flagged, and what extreme actions do."""
     rng = np.random.default_rng(seed)
-    data, held_out = (_collect("Pendulum-v1", n, policy=lambda _: rng.uniform(-2, 0, 1), seed=seed + n) for n in (10_000, 50_000))
+    data, held_out = (
+        _collect("Pendulum-v1", n, policy=lambda _: rng.uniform(-2, 0, 1), seed=seed + n) for n in (10_000, 50_000)
+    )
     model = _fit(data, family, seed=seed).with_task(unknown="flag")
 
     def flagged(obs: np.ndarray, action: np.ndarray) -> float:
         return float(1 - model.sample(obs, action, rng).known.mean())
 
-    extreme = _collect(LearnedTransitionVectorEnv(model, 100), 100_000, policy=lambda _: rng.choice([-2.0, 2.0], 1), seed=seed)
+    extreme = _collect(
+        LearnedTransitionVectorEnv(model, 100), 100_000, policy=lambda _: rng.choice([-2.0, 2.0], 1), seed=seed
+    )
     space: Any = model.observation_space
     return {
         "held-out flagged": flagged(held_out.obs, held_out.action),
         "untried action flagged": flagged(held_out.obs, np.full_like(held_out.action, 2)),
         "far state flagged": flagged(10 * held_out.obs, held_out.action),
-        "extreme steps in the space": float(((extreme.next_obs >= space.low) & (extreme.next_obs <= space.high)).mean()),
+        "extreme steps in the space": float(
+            ((extreme.next_obs >= space.low) & (extreme.next_obs <= space.high)).mean()
+        ),
     }
 
 

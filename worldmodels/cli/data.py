@@ -24,7 +24,14 @@ _VIDEO_OPTIONS = {"size", "stride", "crop", "mask", "threshold", "history"}
 @options.output("data.wmd")
 @options.force
 def collect(
-    env_id: str, env_args: dict[str, Any], steps: int, policy: Path | None, resume: Path | None, seed: int, out: Path, force: bool
+    env_id: str,
+    env_args: dict[str, Any],
+    steps: int,
+    policy: Path | None,
+    resume: Path | None,
+    seed: int,
+    out: Path,
+    force: bool,
 ) -> None:
     """Record transitions from any Gymnasium env."""
     from worldmodels.data.spaces import require_same_spaces

@@ -13,7 +13,7 @@ from worldmodels.cli.options import COUNT
 
 @click.command()
 @click.option("--steps", type=COUNT, default=100_000, help="Real steps to collect.")
-@click.option("--agent-steps", type=COUNT, default=400_000, help="Imagined steps to train PPO on.")
+@click.option("--agent-steps", type=COUNT, default=300_000, help="Imagined steps to train PPO on.")
 @options.seed
 @options.output("demo.png")
 @options.force
@@ -35,7 +35,9 @@ def demo(steps: int, agent_steps: int, seed: int, out: Path, force: bool) -> Non
     models = {family: wm.fit(data, family, seed=seed) for family in ("sgan", "tabular", "deterministic")}
     reports = {family: wm.evaluate(model, real, seed=seed) for family, model in models.items()}
     rows = [(name, r.l1, r.validity, r.raw_validity) for name, r in reports.items()]
-    click.echo(tabulate(rows, ["model", "L1 (0 to 2)", "valid", "valid before decoding"], floatfmt=("", ".3f", ".1%", ".1%")))
+    click.echo(
+        tabulate(rows, ["model", "L1 (0 to 2)", "valid", "valid before decoding"], floatfmt=("", ".3f", ".1%", ".1%"))
+    )
 
     click.echo(f"\n3. Training PPO for {agent_steps:,} steps, only inside the SGAN.\n")
     agent = wm.train_agent(models["sgan"], steps=agent_steps, seed=seed)
@@ -53,7 +55,10 @@ def demo(steps: int, agent_steps: int, seed: int, out: Path, force: bool) -> Non
     }
     span = values["optimal"] - values["random"]
     scores = [(name, expected, (expected - values["random"]) / span) for name, expected in values.items()]
-    click.echo("\n" + tabulate(scores, ["policy", "real return, exactly", "from random to optimal"], floatfmt=("", ".3f", ".1%")))
+    click.echo(
+        "\n"
+        + tabulate(scores, ["policy", "real return, exactly", "from random to optimal"], floatfmt=("", ".3f", ".1%"))
+    )
 
     save_figure(grid_figure(real.unwrapped, reports, cell=(3, 2), action=1), out)
     click.echo(f"\nSaved the true and learned probabilities to {out}")

@@ -139,7 +139,9 @@ def train(
             require_same_spaces(world, env, "the model", "the env")
         if algorithm in ALGORITHMS:
             with options.keeping_partial(out, "it can be used as it is"):
-                policy = wm.train_agent(world, ALGORITHMS[algorithm], steps=steps or 300_000, seed=seed, options=settings)
+                policy = wm.train_agent(
+                    world, ALGORITHMS[algorithm], steps=steps or 300_000, seed=seed, options=settings
+                )
         else:
             policy = (wm.MPC if algorithm == "mpc" else wm.ValueIteration)(world, seed=seed, **settings)
     if algorithm in ALGORITHMS:
@@ -162,7 +164,13 @@ def train(
 @options.output(None)
 @options.force
 def rollout(
-    model: Path, env_id: str, env_args: dict[str, Any], policy: Path | None, out: Path | None, force: bool, **common: Any
+    model: Path,
+    env_id: str,
+    env_args: dict[str, Any],
+    policy: Path | None,
+    out: Path | None,
+    force: bool,
+    **common: Any,
 ) -> None:
     """Draw a real episode beside imagined ones from the same start.
 

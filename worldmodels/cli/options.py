@@ -71,11 +71,8 @@ def keeping_partial(out: Path, advice: str, *, start: Any = None) -> Iterator[No
         names = (out.with_suffix(f".partial{number or ''}{out.suffix}") for number in range(sys.maxsize))
         path = next(name for name in names if not name.exists())
         (partial if start is None else start + partial).save(path)
-        failure = click.ClickException(
-            f"{str(error).rstrip('.') or 'Interrupted'}. The work so far is in {path}; {advice.format(path)}."
-        )
-        failure.exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
-        raise failure from error
+        cause = str(error).rstrip(".") or "Interrupted"
+        raise click.ClickException(f"{cause}. The work so far is in {path}; {advice.format(path)}.") from error
 
 
 def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:

@@ -94,7 +94,9 @@ def load_agent(path: str | Path) -> BaseAlgorithm:
         with zipfile.ZipFile(path) as archive:
             module = json.loads(archive.read("data"))["policy_class"]["__module__"]
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is not a Stable-Baselines3 agent. Pass a file saved by `worldmodels train`.") from error
+        raise ValueError(
+            f"{path} is not a Stable-Baselines3 agent. Pass a file saved by `worldmodels train`."
+        ) from error
     # SB3 seeds the global generators on loading.
     with seeded_globals(0), Path(path).open("rb") as file:
         return ALGORITHMS.get(module.split(".")[-2], PPO).load(file, device="cpu")

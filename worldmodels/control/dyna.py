@@ -87,7 +87,9 @@ def dyna(
         if data is not None:
             require_same_spaces(data, real, "the earlier data", "the env")
         steps = imagined_steps or (150_000 if issubclass(algorithm, OnPolicyAlgorithm) else 80_000)
-        learner = _Learner(algorithm, model, dict(algorithm_options or {}), dict(model_options or {}), steps, rollout_length, logger)
+        learner = _Learner(
+            algorithm, model, dict(algorithm_options or {}), dict(model_options or {}), steps, rollout_length, logger
+        )
         log = _RealSteps(data, checkpoint)
         # A round should be long enough to play an episode out, or the late parts of one are never seen.
         per_round = math.ceil(max(real_steps / 8, min(time_limit_of(real) or 0, real_steps / 4)))
@@ -161,7 +163,9 @@ class _Learner:
             return starts
 
         limit = model.time_limit or DEFAULT_TIME_LIMIT
-        env = make_sb3_env(model, N_ENVS, seed=env_seed, max_episode_steps=min(self.rollout_length, limit), start_fn=visited)
+        env = make_sb3_env(
+            model, N_ENVS, seed=env_seed, max_episode_steps=min(self.rollout_length, limit), start_fn=visited
+        )
         with seeded_globals(agent_seed), one_thread():
             if last is None:
                 agent = make_agent(self.algorithm, env, agent_seed, self.algorithm_options)

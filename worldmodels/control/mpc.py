@@ -70,7 +70,9 @@ class MPC(Planner):
         state = batches.repeat(obs, plans.shape[1] * self.outcomes)
         returns, live = np.zeros(len(steps)), np.arange(len(steps))
         for step in range(self.horizon):
-            state, reward, terminated, _ = self.model.sample_unchecked(state, self._actions(steps[live, step]), self._rng)
+            state, reward, terminated, _ = self.model.sample_unchecked(
+                state, self._actions(steps[live, step]), self._rng
+            )
             returns[live] += self.gamma**step * reward
             if terminated.all():
                 break

@@ -127,6 +127,8 @@ class ValueIteration(Planner):
         return batches.take(self.mdp.actions, [self._best[key] for key in keys])
 
     def _plan(self, starts: Batch) -> tuple[FiniteMDP, np.ndarray]:
+        # A few draws are enough to find that a world is far too large, and take a moment instead of minutes.
+        explore(self.model, starts, draws=4, max_states=self._max_states, rng=self._rng)
         mdp = explore(self.model, starts, draws=self._draws, max_states=self._max_states, rng=self._rng)
         shape = batches.size(mdp.states), batches.size(mdp.actions)
         going_on = mdp.probability * ~mdp.terminated
@@ -151,7 +153,9 @@ def _all_actions(space: gym.Space) -> Batch:
         counts = np.full(flat.shape, 2) if isinstance(flat, gym.spaces.MultiBinary) else getattr(flat, "nvec", None)
         counts = np.atleast_1d(flat.n if counts is None else counts)
         if counts.prod(dtype=float) <= _MOST_ACTIONS:
-            return adapter(np.indices(counts.tolist()).reshape(len(counts), -1).T.reshape(-1, *flat.shape).astype(flat.dtype))
+            return adapter(
+                np.indices(counts.tolist()).reshape(len(counts), -1).T.reshape(-1, *flat.shape).astype(flat.dtype)
+            )
     raise ValueError(f"ValueIteration needs at most {_MOST_ACTIONS:,} distinct actions, not {space}. Plan with MPC.")
 
 

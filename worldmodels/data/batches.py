@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 Batch: TypeAlias = Any
+B = TypeVar("B")
 
 
 def map_leaves(function: Callable[..., Any], *batches: Batch) -> Batch:
@@ -32,8 +33,10 @@ def size(batch: Batch) -> int:
     return len(batch if type(batch) is np.ndarray else leaves(batch)[0])
 
 
-def take(batch: Batch, rows: Any) -> Batch:
-    return batch[rows] if type(batch) is np.ndarray else map_leaves(lambda leaf: leaf[rows], batch)
+def take(batch: B, rows: Any) -> B:
+    source: Any = batch
+    taken: B = source[rows] if type(source) is np.ndarray else map_leaves(lambda leaf: leaf[rows], source)
+    return taken
 
 
 def copy(batch: Batch) -> Batch:
@@ -48,11 +51,11 @@ def concatenate(batches: Iterable[Batch]) -> Batch:
     return map_leaves(lambda *parts: np.concatenate(parts), *batches)
 
 
-def repeat(batch: Batch, times: int) -> Batch:
+def repeat(batch: B, times: int) -> B:
     """Each row `times` times in a row. A single row is broadcast, which `distinct` spots at no cost."""
     if size(batch) == 1:
-        return map_leaves(lambda leaf: np.broadcast_to(leaf, (times, *leaf.shape[1:])), batch)
-    return map_leaves(lambda leaf: leaf.repeat(times, axis=0), batch)
+        return cast(B, map_leaves(lambda leaf: np.broadcast_to(leaf, (times, *leaf.shape[1:])), batch))
+    return cast(B, map_leaves(lambda leaf: leaf.repeat(times, axis=0), batch))
 
 
 def flat(array: np.ndarray) -> np.ndarray:

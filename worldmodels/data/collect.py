@@ -79,7 +79,11 @@ def time_limit_of(env: Any) -> int | None:
         if isinstance(base, gym.vector.SyncVectorEnv):
             return time_limit_of(base.envs[0])
         if isinstance(base, gym.vector.AsyncVectorEnv):
-            return base.get_attr("_max_episode_steps")[0] if base.call("has_wrapper_attr", "_max_episode_steps")[0] else None
+            return (
+                base.get_attr("_max_episode_steps")[0]
+                if base.call("has_wrapper_attr", "_max_episode_steps")[0]
+                else None
+            )
         return getattr(base, "max_episode_steps", None) or getattr(env.spec, "max_episode_steps", None)
     limits = [getattr(env.unwrapped, "max_episode_steps", None)]
     limits += [layer._max_episode_steps for layer in _wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]

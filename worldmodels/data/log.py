@@ -86,8 +86,9 @@ def link_rows(log: Log, ends: str | None, drop_bad_rows: bool) -> Links:
     if ends is None and log.terminated is None and len(set(lengths[episode[unflagged]].tolist())) > 1:
         seen = lengths[episode[unflagged]]
         raise ValueError(
-            f"its {len(seen):,} episodes last from {seen.min():,} to {seen.max():,} steps, and no flag says why they end. "
-            "Pass ends='terminated' if the system itself ended them, or ends='truncated' if the recording stopped (--ends)."
+            f"its {len(seen):,} episodes last from {seen.min():,} to {seen.max():,} steps, and no flag says "
+            "why they end. Pass ends='terminated' if the system itself ended them, or ends='truncated' if the "
+            "recording stopped (--ends)."
         )
     (terminated if ends == "terminated" else truncated)[unflagged] = True
     breaks = (table.new_episode | table.gap)[kept] | (np.diff(kept, prepend=-2) != 1)
@@ -140,10 +141,14 @@ def _classify(log: Log, order: np.ndarray, gap: np.ndarray) -> _Rows:
     terminated, truncated = (no if flag is None else flag[order] == 1 for flag in (log.terminated, log.truncated))
     flagged = terminated | truncated
     new_id = _previous(no, True) if log.episode is None else np.diff(log.episode[order], prepend=np.nan) != 0
-    flags_ok = np.all([np.isin(f, (0, 1)) for f in (log.terminated, log.truncated) if f is not None] or [True], axis=0)
+    flags_ok = _finite(
+        count, *(np.where(np.isin(f, (0, 1)), 0, np.nan) for f in (log.terminated, log.truncated) if f is not None)
+    )
     has_step = (_finite(count, log.action, log.reward, log.next_obs) & flags_ok)[order]
     has_state = _finite(count, log.obs)[order]
-    no_step = ~np.any([np.isfinite(part.reshape(count, -1)).any(axis=1) for part in _step_parts(log)] or [np.zeros(count)], axis=0)[order]
+    no_step = ~no
+    for part in _step_parts(log):
+        no_step &= ~np.isfinite(part.reshape(count, -1)).any(axis=1)[order]
     after_flag = _previous(flagged & ~no_step, False) & ~new_id
     state_only = no_step & has_state & (flagged | after_flag | _next(new_id, True))
     new_episode = new_id | _previous(state_only, False) | (_previous(flagged, False) & ~(state_only & after_flag))
@@ -168,7 +173,9 @@ def _classify(log: Log, order: np.ndarray, gap: np.ndarray) -> _Rows:
 
 def _step_parts(log: Log) -> list[np.ndarray]:
     """The columns whose presence shows that a row holds a step, and not only a state."""
-    return [part for part in (log.action, log.next_obs) if part is not None] or [part for part in [log.reward] if part is not None]
+    return [part for part in (log.action, log.next_obs) if part is not None] or [
+        part for part in [log.reward] if part is not None
+    ]
 
 
 def _finite(count: int, *parts: np.ndarray | None) -> np.ndarray:

@@ -19,7 +19,9 @@ def read_minari(id_or_path: str | Path) -> Transitions:
         import h5py  # noqa: F401 (Minari would import it later, and less helpfully)
         import minari
     except ImportError as error:
-        raise ImportError('Reading Minari data needs its reader. Install it with: pip install "minari[hdf5]"') from error
+        raise ImportError(
+            'Reading Minari data needs its reader. Install it with: pip install "minari[hdf5]"'
+        ) from error
     roots = Path(id_or_path), minari.storage.get_dataset_path() / id_or_path
     folder = next((f for root in roots for f in (root / "data", root) if (f / "metadata.json").is_file()), None)
     if folder is None:
@@ -37,7 +39,9 @@ def read_minari(id_or_path: str | Path) -> Transitions:
         if not episodes:
             raise ValueError("it holds no steps")
     except (OSError, ValueError, KeyError, AssertionError) as error:
-        raise ValueError(f"Cannot read the Minari data set {id_or_path} ({error}). Download or save it again.") from error
+        raise ValueError(
+            f"Cannot read the Minari data set {id_or_path} ({error}). Download or save it again."
+        ) from error
     leaf_spaces(dataset.observation_space)
 
     def joined(name: str, space: gym.Space, rows: slice = slice(None)) -> Any:

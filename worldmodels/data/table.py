@@ -47,15 +47,21 @@ def read_table(
     """
     state, actions, following = _listed(obs), _listed(action), _listed(next_obs)
     if not state or (following and len(following) != len(state)):
-        raise ValueError(f"obs needs at least one column, and next_obs one for each of them; got {obs!r} and {next_obs!r}.")
+        raise ValueError(
+            f"obs needs at least one column, and next_obs one for each of them; got {obs!r} and {next_obs!r}."
+        )
     if ends not in (None, "terminated", "truncated") or history < 1:
-        raise ValueError(f"ends must be 'terminated' or 'truncated', and history at least 1; got {ends!r} and {history}.")
+        raise ValueError(
+            f"ends must be 'terminated' or 'truncated', and history at least 1; got {ends!r} and {history}."
+        )
     others: list[tuple[str | None, Role]] = [(episode, "id"), (time, "time"), (terminated, "flag"), (truncated, "flag")]
     roles: dict[str, Role] = {name: role for name, role in [*others, (reward, "number")] if name}
     roles |= dict.fromkeys([*state, *actions, *following], "value")
     dialect = Dialect(separator=separator, decimal=decimal, time_format=time_format, labels=_listed(labels))
     with contextlib.closing(TableFile(Path(path), list(roles), dialect)) as table:
-        cells = read_cells(table, roles, {later: now for later, now in zip(following, state, strict=False) if later not in state})
+        cells = read_cells(
+            table, roles, {later: now for later, now in zip(following, state, strict=False) if later not in state}
+        )
 
         def block(names: Sequence[str]) -> np.ndarray | None:
             return np.hstack([cells.values[name] for name in names]) if names else None
@@ -107,7 +113,8 @@ def _bad_cell(table: TableFile, cells: Cells, roles: dict[str, Role], row: int) 
         expected = f"a list of {cells.values[name].shape[1]} numbers"
     return (
         f"{table.path}, data row {row + 1}, column {name!r}: expected {expected}, found "
-        f"{repr(text[:60]) if text else 'a blank'}. Mend it, or skip such rows with drop_bad_rows=True (--drop-bad-rows)."
+        f"{repr(text[:60]) if text else 'a blank'}. "
+        "Mend it, or skip such rows with drop_bad_rows=True (--drop-bad-rows)."
     )
 
 

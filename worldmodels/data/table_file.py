@@ -42,7 +42,13 @@ class TableFile:
         self.db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
         self._parameters: dict[str, Any] = {"path": glob.escape(str(path.resolve()))}
         suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
-        self.kind = "parquet" if suffixes & {".parquet", ".pq"} else "json" if suffixes & {".jsonl", ".ndjson", ".json"} else "csv"
+        self.kind = (
+            "parquet"
+            if suffixes & {".parquet", ".pq"}
+            else "json"
+            if suffixes & {".jsonl", ".ndjson", ".json"}
+            else "csv"
+        )
         settings = {
             "parquet": "",
             "json": ", sample_size = -1, maximum_depth = 1",

@@ -191,12 +191,13 @@ class Transitions:
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        def build(content: dict[str, Any]) -> Self:
+        def build(content: dict[str, Any]) -> Any:
             next_obs = batches.map_leaves(lambda leaf: np.roll(leaf, -1, axis=0), content["obs"])
             batches.put(next_obs, content.pop("ends"), content["next_obs"])
             return cls(**content | {"next_obs": next_obs})
 
-        return container.read(path, "data set", build)
+        loaded: Self = container.read(path, "data set", build)
+        return loaded
 
     def __repr__(self) -> str:
         if not len(self):

@@ -83,15 +83,21 @@ class Autoencoder(nn.Module):
         matrices = []
         for centre, size, patch in zip(place.T[1:], (self.height, self.width), self.patch_shape, strict=True):
             pixels = (centre[:, None] + 1) * (size - 1) / 2 + torch.arange(patch) - (patch - 1) / 2
-            matrices.append(_hats(torch.arange(size)[:, None] - pixels[:, None, None], 1.0) * place[:, 0, None, None, None])
+            matrices.append(
+                _hats(torch.arange(size)[:, None] - pixels[:, None, None], 1.0) * place[:, 0, None, None, None]
+            )
         return matrices
 
 
-def train_autoencoder(network: Autoencoder, frames: Tensor, *, steps: int, rng: torch.Generator, progress: bool) -> None:
+def train_autoencoder(
+    network: Autoencoder, frames: Tensor, *, steps: int, rng: torch.Generator, progress: bool
+) -> None:
     """Noise on the codes and a price on their size leave unused codes at 0, and the others smooth."""
     sample = frames[torch.randperm(len(frames), generator=rng)[:512]].float()
     network.background[:] = sample.median(dim=0).values
-    network.unrest[:] = 2 * (sample - network.background).abs().kthvalue(math.ceil(0.7 * len(sample)), dim=0).values + 0.02
+    network.unrest[:] = (
+        2 * (sample - network.background).abs().kthvalue(math.ceil(0.7 * len(sample)), dim=0).values + 0.02
+    )
     network.faint += 3e-3 * network.salience(sample - network.background).sum(dim=(1, 2)).quantile(0.9)
     energy = (sample - network.background).square().mean().clamp_min(1e-8)
     # With few frames, a code or an exact place could tell each one apart, and the decoder would learn them by heart.

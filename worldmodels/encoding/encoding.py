@@ -14,7 +14,8 @@ from worldmodels.data.batches import Batch
 from worldmodels.data.container import record
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
-from worldmodels.encoding.columns import Changes, Domain, Readings
+from worldmodels.encoding.changes import Changes
+from worldmodels.encoding.columns import Domain, Readings
 from worldmodels.encoding.layout import Layout, State, column_domain, join_domains
 from worldmodels.encoding.moves import Moves
 from worldmodels.encoding.support import Support
@@ -91,7 +92,9 @@ class Encoding:
         payoff_domain = Domain(np.full(2, -np.inf), np.full(2, np.inf), np.zeros(2, bool), np.zeros(2, bool))
         moves = None
         if tiles := layout.tiles:
-            moves = Moves.fit(now.cells, after.cells, tiles.grid, len(tiles.tiles), previous.moves if previous else None)
+            moves = Moves.fit(
+                now.cells, after.cells, tiles.grid, len(tiles.tiles), previous.moves if previous else None
+            )
         points = _support_points(torch.from_numpy(now.cells), torch.from_numpy(inputs), domain.nominal, moves).numpy()
         return cls(
             layout=layout,
@@ -168,7 +171,9 @@ class Encoding:
     ) -> Condition:
         """The state before and after a step, and the change between them, on which rewards often depend."""
         width = len(self.changes.low)
-        later_tokens = self.readings.tokens(torch.cat([columns, inputs[:, width:]], dim=1)) if self._observed_vocabularies else []
+        later_tokens = (
+            self.readings.tokens(torch.cat([columns, inputs[:, width:]], dim=1)) if self._observed_vocabularies else []
+        )
         numbers = [condition.numbers, self.readings.standardised(columns), choices.reals]
         if self.moves:
             numbers.append(_tile_counts(cells, self.moves) - _tile_counts(condition.cells, self.moves))

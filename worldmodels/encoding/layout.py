@@ -70,7 +70,7 @@ class Layout:
                 tiles = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
                 parts[index] = tiles if tiles and _fit_anywhere(tiles, spaces[index]) else None
             if parts[index] is None and looks_like_camera(spaces[index]):
-                parts[index] = Camera.fit(*arrays[index], spaces[index], camera)
+                parts[index] = Camera.fit(arrays[index][0], arrays[index][1], spaces[index], camera)
         return cls(data.observation_space, parts)
 
     @cached_property
@@ -97,7 +97,9 @@ class Layout:
         """`state` with noise on its camera latents."""
         count = len(state.columns)
         noise = [
-            part.noise(count, rng) if isinstance(part, Camera) else (np.zeros((count, len(d.low))), np.empty((count, 0)))
+            part.noise(count, rng)
+            if isinstance(part, Camera)
+            else (np.zeros((count, len(d.low))), np.empty((count, 0)))
             for part, d in zip(self.parts, self.domains, strict=True)
         ]
         columns, history = map(np.hstack, zip(*noise, strict=True))
@@ -113,7 +115,9 @@ class Layout:
             if part is None:
                 arrays.append(own.astype(space.dtype).reshape(len(own), *space.shape))
             else:
-                arrays.append(part.write(cells) if isinstance(part, Tiles) else part.write(own, batches.leaves(obs)[index], rows))
+                arrays.append(
+                    part.write(cells) if isinstance(part, Tiles) else part.write(own, batches.leaves(obs)[index], rows)
+                )
         return assemble(self.space, iter(arrays))
 
     def _read(self, obs: Batch) -> State:
@@ -126,7 +130,7 @@ class Layout:
             elif isinstance(part, Tiles):
                 first, inverse = batches.distinct(array)
                 tokens, exact = part.read(array[first])
-                cells, familiar = tokens[inverse], exact.all(axis=1)[inverse]
+                cells, familiar = tokens[inverse], exact[inverse].min(axis=1)
             else:
                 newest, older = part.read(array)
                 columns.append(newest)

@@ -42,7 +42,7 @@ class Moves:
         if found is None:
             changed = cells != after
             pairs = np.unique(cells[changed].astype(np.int64) * tokens + after[changed])
-            found = [((0, 0, *divmod(pair, tokens)),) for pair in pairs.tolist()]
+            found = [((0, 0, pair // tokens, pair % tokens),) for pair in pairs.tolist()]
         moves = dict.fromkeys([*(previous._numbers if previous and previous.single == single else ()), *found])
         edits = [(number, *edit) for number, move in enumerate(moves, 1) for edit in move]
         return cls(grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity)
@@ -104,4 +104,6 @@ def _whole_move(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.nda
     changed = np.flatnonzero(cells != after)
     anchor = int(changed[rarity[cells[changed]].argmin()])
     edits = zip(changed.tolist(), cells[changed].tolist(), after[changed].tolist(), strict=True)
-    return anchor, tuple((at // width - anchor // width, at % width - anchor % width, old, new) for at, old, new in edits)
+    return anchor, tuple(
+        (at // width - anchor // width, at % width - anchor % width, old, new) for at, old, new in edits
+    )

@@ -57,4 +57,8 @@ class Support:
         middle = (self.low + self.high) / 2
         landmarks, stretch = (self.landmarks - middle) / self.scale, (self.high - middle) / self.scale
         single = (stretch**2, 2 * landmarks * stretch, self.radius**2 - np.square(landmarks).sum(axis=1, keepdims=True))
-        return [torch.tensor(middle), torch.tensor(self.high - middle), *(torch.tensor(part).float() for part in single)]
+        return [
+            torch.tensor(middle),
+            torch.tensor(self.high - middle),
+            *(torch.tensor(part).float() for part in single),
+        ]

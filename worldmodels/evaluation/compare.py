@@ -39,7 +39,9 @@ class Comparison(Report):
             ("imagined", str(self.imagined), f"{self.imagined_length:.1f}"),
             ("real", str(self.real), f"{self.real_length:.1f}"),
         ]
-        table = tabulate(rows, [f"{self.episodes:,} episodes", "return (95% interval)", "length"], disable_numparse=True)
+        table = tabulate(
+            rows, [f"{self.episodes:,} episodes", "return (95% interval)", "length"], disable_numparse=True
+        )
         note = f"\n{self.unknown_steps:.2%} of imagined steps were outside the data." if self.unknown_steps else ""
         return table + note
 
@@ -67,7 +69,12 @@ def compare(
         imagined, steps, unknown = _imagine(act, model, episodes, limit, np.random.default_rng(model_seed))
         returns, lengths = real_returns(act, env, episodes, limit, env_seed, task=model)
     return Comparison(
-        estimate_mean(imagined), estimate_mean(returns), steps / episodes, float(lengths.mean()), unknown / steps, episodes
+        estimate_mean(imagined),
+        estimate_mean(returns),
+        steps / episodes,
+        float(lengths.mean()),
+        unknown / steps,
+        episodes,
     )
 
 
@@ -107,7 +114,7 @@ def _imagine(
 def real_returns(
     act: BatchPolicy, env: gym.Env, episodes: int, limit: int, seed: int, *, task: WorldModel | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's return and length. A `task`'s own reward and termination functions replace the env's."""
+    """Each episode's return and length. A `task` may replace the env's reward, and end episodes sooner."""
 
     def as_row(obs: Any) -> Any:
         return batches.copy(as_batch(env.observation_space, one_row(env.observation_space, obs), "obs", bounded=False))

@@ -59,7 +59,9 @@ class ExactReport(Report):
             ("valid raw outputs", f"{self.raw_validity:.1%}"),
             ("pairs that the model knows", f"{self.known:.1%}"),
         ]
-        heading = f"{self.family} against exact dynamics: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
+        heading = (
+            f"{self.family} against exact dynamics: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
+        )
         return f"{heading}\n{tabulate(rows, tablefmt='plain', disable_numparse=True, colalign=('left', 'right'))}"
 
 

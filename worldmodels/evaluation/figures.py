@@ -39,7 +39,7 @@ def report_figure(report: ExactReport | HeldOutReport) -> Figure:
 
 
 def grid_figure(grid: GridWorld, reports: Mapping[str, ExactReport], cell: tuple[int, int], action: int) -> Figure:
-    """Above, where one step from `cell` leads, in truth and in each model. Below, every probability against its truth."""
+    """Above, where a step from `cell` leads, in truth and in each model. Below, each probability against its truth."""
     figure = Figure(figsize=(2.7 * (len(reports) + 1), 5.6), layout="constrained")
     axes = figure.subplots(2, len(reports) + 1)
     free = np.argwhere(~grid.walls).tolist()

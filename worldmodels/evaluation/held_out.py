@@ -1,7 +1,7 @@
 """Score a model on transitions that it has not seen, for envs whose dynamics nobody knows."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -91,7 +91,7 @@ def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: 
     possible = None if log_prob is None else log_prob[np.isfinite(log_prob)]
     names, experience = column_names(data), model.experience
     by_column = zip(names, each["columns"].mean(axis=0), each["columns baseline"].mean(axis=0), strict=True)
-    values = {
+    judged: dict[str, Any] = {
         "energy": versus("energy"),
         "calibration": Versus(distance_from_uniform(each["ranks"]), distance_from_uniform(each["ranks baseline"])),
         "impossible": None if possible is None else 1 - len(possible) / len(rows),
@@ -107,9 +107,11 @@ def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: 
         drift=_drift(model, data, features, rng),
         columns={name: Versus(float(ours), float(still)) for name, ours, still in by_column},
         action_coverage=experience.action_coverage,
-        reward_coverage=float(np.mean((data.reward >= experience.lowest_reward) & (data.reward <= experience.highest_reward))),
-        warnings=_warnings(model, len(rows), **values),  # type: ignore[arg-type]
-        **values,  # type: ignore[arg-type]
+        reward_coverage=float(
+            np.mean((data.reward >= experience.lowest_reward) & (data.reward <= experience.highest_reward))
+        ),
+        warnings=_warnings(model, len(rows), **judged),
+        **judged,
     )
 
 
@@ -165,12 +167,20 @@ def _drift(model: WorldModel, data: Transitions, features: Features, rng: np.ran
         if steps in HORIZONS and scored.any():
             real = features(batches.take(data.next_obs, reached[::_DRIFT_DRAWS]))
             ours = energy_score(features(obs).reshape(len(starts), _DRIFT_DRAWS, -1), real)
-            drift[steps] = Versus(float(ours[scored].mean()), float(np.linalg.norm(real - origin, axis=1)[scored].mean()))
+            drift[steps] = Versus(
+                float(ours[scored].mean()), float(np.linalg.norm(real - origin, axis=1)[scored].mean())
+            )
     return drift
 
 
 def _warnings(
-    model: WorldModel, rows: int, *, energy: Versus, calibration: Versus, impossible: float | None, state_coverage: float
+    model: WorldModel,
+    rows: int,
+    *,
+    energy: Versus,
+    calibration: Versus,
+    impossible: float | None,
+    state_coverage: float,
 ) -> list[str]:
     experience, space = model.experience, model.action_space
     warnings = []
@@ -186,7 +196,8 @@ def _warnings(
         for index in np.flatnonzero(experience.action_counts < _FEW)[:10].tolist():
             count = experience.action_counts[index]
             name = repr(labels[index]) if labels else space.start + index
-            warnings.append(f"action {name} {f'tried only {count} times' if count else 'never tried'}")
+            how_often = {0: "never tried", 1: "tried only once"}.get(count, f"tried only {count} times")
+            warnings.append(f"action {name} {how_often}")
     elif experience.action_coverage < 0.8:
         warnings.append(f"the actions tried span only {experience.action_coverage:.0%} of their range")
     if state_coverage < 0.99:

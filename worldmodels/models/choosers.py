@@ -127,7 +127,9 @@ class Likeliest:
         self.inner = inner
 
     def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
-        return self.inner(torch.where(torch.arange(int(logits.shape[1])) == logits.argmax(dim=1, keepdim=True), 0.0, -math.inf))
+        return self.inner(
+            torch.where(torch.arange(int(logits.shape[1])) == logits.argmax(dim=1, keepdim=True), 0.0, -math.inf)
+        )
 
     def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
         return SAME, mixture.gaussians()[0][:, 0]
@@ -141,7 +143,9 @@ class Branches:
 
     def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
         rows, nodes = self.weights.shape
-        kept, self.weights = thin((self.weights.reshape(-1, 1) * logits.softmax(dim=1)).reshape(rows, -1), self.limit, self.rng)
+        kept, self.weights = thin(
+            (self.weights.reshape(-1, 1) * logits.softmax(dim=1)).reshape(rows, -1), self.limit, self.rng
+        )
         parents = kept // logits.shape[1] + nodes * torch.arange(rows, device=kept.device)[:, None]
         return parents.flatten(), (kept % logits.shape[1]).flatten()
 
@@ -152,7 +156,8 @@ def thin(weights: Tensor, limit: int, rng: torch.Generator) -> tuple[Tensor, Ten
     This is priority sampling (Duffield, Lund and Thorup 2007). It is exact for a row with no more than
     `limit` positive weights; that row's spare places repeat an entry, with weight 0.
     """
-    positive = int((weights > 0).sum(dim=1).max().clamp_min(1))
+    # Reading a count off an accelerator would stall it, so there every entry is taken to be positive.
+    positive = int((weights > 0).sum(dim=1).max().clamp_min(1)) if weights.is_cpu else weights.shape[1]
     if positive <= limit:
         kept_weights, kept = weights.topk(positive, dim=1)
     else:

@@ -100,7 +100,10 @@ class Critic(nn.Module):
         if generator.grid is not None:
             self.effects = generator.grid.finder.effects.shape[1]
             self.site_reader, self.site_body = SiteReader(generator.grid.finder, width), mlp(width, 1)
-            self.site_slopes, self.site_entry = nn.Linear(width, self.effects), nn.Linear(self.effects, width, bias=False)
+            self.site_slopes, self.site_entry = (
+                nn.Linear(width, self.effects),
+                nn.Linear(self.effects, width, bias=False),
+            )
         if self.reals:
             self.lens = nn.Sequential(mlp(width, 0), nn.Linear(width, 2 * self.reals))
             self.lens_component = nn.Embedding(generator.components, width)

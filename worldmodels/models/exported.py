@@ -57,7 +57,12 @@ class ExportedStep:
             warnings.simplefilter("ignore")
             # The tracing exporter takes a fraction of a second. The newer one takes several, before the first step.
             torch.onnx.export(
-                flat, example, graph, dynamo=False, input_names=names, dynamic_axes={n: [0] for n in names}  # type: ignore[arg-type]
+                flat,
+                example,
+                graph,  # type: ignore[arg-type]
+                dynamo=False,
+                input_names=names,
+                dynamic_axes={n: [0] for n in names},
             )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3

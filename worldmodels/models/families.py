@@ -63,7 +63,9 @@ def fit(
     def fit_family(name: str, rows: Transitions, start: Any) -> Dynamics:
         if name == "tabular":
             return Tabular.fit(rows, start)
-        return fit_neural(rows, name, config, seed=fit_seed, device=_device(device), progress=progress, previous=start)
+        return fit_neural(
+            rows, name, config, seed=fit_seed, device=_device(device, config), progress=progress, previous=start
+        )
 
     def as_world_model(dynamics: Dynamics, reason: str = "") -> WorldModel:
         return WorldModel(
@@ -72,7 +74,9 @@ def fit(
             action_space=data.action_space,
             time_limit=data.time_limit,
             description=data.description,
-            experience=Experience.of(data, np.random.default_rng(sample_seed), previous.experience if previous else None),
+            experience=Experience.of(
+                data, np.random.default_rng(sample_seed), previous.experience if previous else None
+            ),
             reason=reason,
         )
 
@@ -110,17 +114,21 @@ def _check_request(data: Transitions, family: str, options: dict[str, Any], prev
     if previous:
         require_same_spaces(previous, data, "the init model", "the data")
         if previous.family != family:
-            raise ValueError(f"init is a {previous.family!r} model and cannot become {family!r}. Leave one of them out.")
+            raise ValueError(
+                f"init is a {previous.family!r} model and cannot become {family!r}. Leave one of them out."
+            )
         if previous.description.labels != data.description.labels:
             raise ValueError("init and the data give their text labels different codes. Fit a new model.")
         if fixed := sorted(SHAPE_OPTIONS & set(options)):
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
 
 
-def _device(name: str) -> torch.device:
+def _device(name: str, config: NeuralConfig) -> torch.device:
+    if name == "auto":
+        # The default networks are so small that a step is bound by Python, and a GPU's launches only add to that.
+        name = "cuda" if config.recipe == "paper" and torch.cuda.is_available() else "cpu"
     try:
-        # These networks are so small that a step is bound by Python, and a GPU's launches only add to that.
-        device = torch.device("cpu" if name == "auto" else name)
+        device = torch.device(name)
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"Cannot train on device {name!r} ({str(error).splitlines()[0]}). Use 'auto'.") from error

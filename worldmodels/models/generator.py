@@ -48,7 +48,8 @@ class MoveChooser(nn.Module):
         super().__init__()
         self.finder = SiteFinder(moves)
         self.reader = SiteReader(self.finder, width)
-        self.body = nn.Sequential(mlp(width, 1 if moves.single else 2), nn.Linear(width, len(moves)))
+        hidden, logits = mlp(width, 1 if moves.single else 2), nn.Linear(width, len(moves))
+        self.body = nn.Sequential(hidden, logits)
         self.said = nn.Embedding(len(moves), width, padding_idx=0)
         self.earlier = self.finder.offsets.index((0, 0))
         self.nearby = None if moves.single else Table(self.earlier, moves.tokens + 1, width)
@@ -57,7 +58,7 @@ class MoveChooser(nn.Module):
         self.written: Tensor
         self.register_buffer("written", written, persistent=False)
         with torch.no_grad():  # most of a busy grid's cells pass
-            self.body[1].bias[0] += 0.0 if moves.single else math.log(len(self.finder.neighbours))
+            logits.bias[0] += 0.0 if moves.single else math.log(len(self.finder.neighbours))
             self.said.weight *= 0.3
 
     def log_odds(self, context: Context, rows: Rows, moves: Tensor) -> Tensor:
@@ -92,7 +93,8 @@ class MoveChooser(nn.Module):
         order = torch.arange(sites, device=rows.device)
         moves, cursor = rows.new_zeros(count, sites), torch.zeros_like(rows)
         kinds = len(self.written) - 1
-        while kinds and len(active := (cursor < sites).nonzero()[:, 0]):
+        active = rows
+        while kinds and len(active):
             log_odds = self.log_odds(context, rows[active], moves[active])
             ahead = order >= cursor[active, None]
             passes = log_odds[..., 0] * ahead
@@ -105,6 +107,7 @@ class MoveChooser(nn.Module):
             if self.nearby is None:
                 break
             cursor = site + 1
+            active = (cursor < sites).nonzero()[:, 0]
         return Path(rows, moves, [])
 
 
@@ -158,7 +161,9 @@ class Generator(nn.Module):
         hidden = self._after_moves(context, path)
         log_prob = hidden.new_zeros(len(hidden)) if self.grid is None else self.grid.log_prob(context, path)
         for index, pick in enumerate(path.picks):
-            log_prob = log_prob - F.cross_entropy(self._option_logits(context, path.rows, hidden, index), pick, reduction="none")
+            log_prob = log_prob - F.cross_entropy(
+                self._option_logits(context, path.rows, hidden, index), pick, reduction="none"
+            )
             hidden = self._after_pick(hidden, index, pick)
         return log_prob, self._mixture(context, path.rows, hidden)
 

@@ -56,7 +56,9 @@ class Reader(nn.Module):
         super().__init__()
         self.tiles = signature.tiles
         self.numbers = nn.Linear(signature.numbers, width)
-        self.tokens = nn.ModuleList(Table(1, values, width, _NEAR if values <= _FEW_VALUES else 1.0) for values in signature.vocabularies)
+        self.tokens = nn.ModuleList(
+            Table(1, values, width, _NEAR if values <= _FEW_VALUES else 1.0) for values in signature.vocabularies
+        )
         doubt = _FAR if signature.moves else 1.0  # with moves, sites read the grid and this is only a last resort
         self.cells = Table(signature.cells, signature.tiles, width, doubt) if signature.cells else None
 
@@ -100,10 +102,15 @@ class SiteFinder(nn.Module):
         rows, columns = np.indices(moves.grid).reshape(2, -1, 1) + np.array(self.offsets).T[:, None]
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         neighbours = np.where(inside, rows * width + columns, height * width)
-        effects = effects.reshape(len(moves), -1)
         # Each move as the change it makes to the one-hot cells around its anchor: the space that critics work in.
-        effects = effects[:, effects.any(axis=0) | (len(moves) == 1)]
-        tables = {"neighbours": neighbours, "anchors": anchors, "needs": needs.reshape(-1, len(moves)), "effects": effects}
+        changes = effects.reshape(len(moves), -1)
+        changes = changes[:, changes.any(axis=0) | (len(moves) == 1)]
+        tables = {
+            "neighbours": neighbours,
+            "anchors": anchors,
+            "needs": needs.reshape(-1, len(moves)),
+            "effects": changes,
+        }
         for name, table in tables.items():
             self.register_buffer(name, torch.from_numpy(table), persistent=False)
         self.single = moves.single
@@ -111,7 +118,8 @@ class SiteFinder(nn.Module):
     def forward(self, cells: Tensor) -> Sites:
         cells = cells.long()
         can_anchor = self.anchors[cells]
-        count = int(can_anchor.sum(dim=1).max().clamp_min(1))
+        # Reading a count off an accelerator would stall it, and there the padding costs little.
+        count = int(can_anchor.sum(dim=1).max().clamp_min(1)) if cells.is_cpu else cells.shape[1]
         sites = (~can_anchor).byte().argsort(dim=1, stable=True)[:, :count]
         window = one_hot(self.around(cells + 1, sites), self.values)
         return Sites(sites, window, window @ self.needs == self.needs.sum(dim=0))

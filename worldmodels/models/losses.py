@@ -84,7 +84,8 @@ def branch_energy(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], r
     (points, odds), (others, other_odds) = first, second
     between = torch.cdist(points, others, compute_mode="donot_use_mm_for_euclid_dist")
     to_real = (odds * (points - real[:, None]).norm(dim=2)).sum(dim=1)
-    return to_real - 0.5 * torch.einsum("bk,bkl,bl->b", odds, between, other_odds)
+    apart: Tensor = torch.einsum("bk,bkl,bl->b", odds, between, other_odds)
+    return torch.sub(to_real, 0.5 * apart)
 
 
 def _slope(critic: Score, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:

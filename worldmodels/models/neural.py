@@ -7,24 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.container import record
 from worldmodels.data.randomness import seeded_globals
-from worldmodels.encoding.encoding import Choices, Condition, Encoding
-from worldmodels.encoding.layout import State
+from worldmodels.encoding.encoding import Encoding
 from worldmodels.models.choosers import Branches
 from worldmodels.models.exported import ExportedStep, can_export
 from worldmodels.models.generator import Generator
-from worldmodels.models.remembered import tabulate
-from worldmodels.models.step import Step
-from worldmodels.models.tabular import Tabular
 from worldmodels.models.objectives import log_likelihood
 from worldmodels.models.outcome import Outcome
 from worldmodels.models.paper import PaperGenerator, Pixels
-from worldmodels.models.training import one_thread, take
+from worldmodels.models.remembered import tabulate
+from worldmodels.models.step import Step
+from worldmodels.models.tabular import Tabular
+from worldmodels.models.training import one_thread
 
 _CELLS_A_PASS = 1 << 16  # bounds the memory of one pass through a network
 
@@ -55,7 +54,12 @@ class Networks(nn.Module):
             for _ in range(architecture.members)
         )
         payoff = encoding.payoff_signature
-        plain = not payoff.cells and not len(payoff.changes.free) and payoff.numbers <= 32 and sum(payoff.vocabularies) <= 32
+        plain = (
+            not payoff.cells
+            and not len(payoff.changes.free)
+            and payoff.numbers <= 32
+            and sum(payoff.vocabularies) <= 32
+        )
         self.head = Generator(payoff, width=32 if plain else 64, depth=2, components=3)
 
 

@@ -50,7 +50,10 @@ def fit_neural(
         first, inverse = batches.distinct(steps)
         now, action, after, payoff = steps.take(first)
         inputs = encoding.inputs(now, action)
-        condition, choices = encoding.condition(torch.from_numpy(now.cells), inputs), encoding.choices(now, inputs, after)[0]
+        condition, choices = (
+            encoding.condition(torch.from_numpy(now.cells), inputs),
+            encoding.choices(now, inputs, after)[0],
+        )
         head_rows = (
             encoding.payoff_condition(condition, inputs, choices, *map(torch.from_numpy, (after.cells, after.columns))),
             encoding.payoff_choices(torch.from_numpy(payoff)),
@@ -62,7 +65,9 @@ def fit_neural(
             rows, row_of = np.unique(source[first], return_inverse=True)
             pixels = architecture.pixels.rows(*batches.take((data.obs, data.action, data.next_obs), rows))
             merged = np.bincount(row_of, counts[0]), np.bincount(row_of, counts[1])
-            examples = _examples(pixels, merged, np.zeros_like(rows), len(data), device)  # the paper weighs all rows alike
+            examples = _examples(
+                pixels, merged, np.zeros_like(rows), len(data), device
+            )  # the paper weighs all rows alike
         else:
             examples = _examples((condition, choices), counts, situation, len(data), device)
 
@@ -102,7 +107,9 @@ def _architecture(
     if previous:
         return previous.architecture
     if config.recipe == "paper" and family == "density":
-        raise ValueError("The paper has no density model. Leave recipe out, or fit 'sgan', 'gp-wgan' or 'deterministic'.")
+        raise ValueError(
+            "The paper has no density model. Leave recipe out, or fit 'sgan', 'gp-wgan' or 'deterministic'."
+        )
     return Architecture(
         width=config.width or (128 if len(encoding.changes.free) > 6 else 64),
         depth=config.depth,
@@ -130,7 +137,9 @@ def _rare(choices: Choices, inverse: np.ndarray) -> np.ndarray:
     return rare
 
 
-def _counts(data: Transitions, source: np.ndarray, inverse: np.ndarray, rare: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _counts(
+    data: Transitions, source: np.ndarray, inverse: np.ndarray, rare: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """How often each distinct row occurs in training and held out. Too little data serves as both."""
     total = np.bincount(inverse).astype(np.float64)
     if len(data) >= _LEAST_ROWS_TO_HOLD_OUT:
@@ -141,10 +150,10 @@ def _counts(data: Transitions, source: np.ndarray, inverse: np.ndarray, rare: np
     return total, total
 
 
-def _examples(rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.ndarray, count: int, device: torch.device) -> Examples:
+def _examples(
+    rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.ndarray, count: int, device: torch.device
+) -> Examples:
     # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
     weight = counts[0] / np.sqrt(np.bincount(situation, counts[0]).clip(1))[situation]
-    tensors = map_tensors(lambda tensor: tensor.to(device), (rows, torch.tensor(weight), torch.tensor(counts[1])))
-    return Examples(*tensors, count=count)
-
-
+    rows = map_tensors(lambda tensor: tensor.to(device), rows)
+    return Examples(rows, torch.tensor(weight, device=device), torch.tensor(counts[1], device=device), count)

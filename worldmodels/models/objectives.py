@@ -27,7 +27,12 @@ def log_likelihood(generator: Generator, condition: Condition, choices: Choices,
     if mixture is None:
         return log_prob
     score = losses.tempered_mixture_score if tempered else losses.mixture_log_density
-    return log_prob + score(mixture.log_odds, *mixture.gaussians(), choices.reals, generator.changes.masked(torch.ones_like(choices.reals), choices.picks))
+    return log_prob + score(
+        mixture.log_odds,
+        *mixture.gaussians(),
+        choices.reals,
+        generator.changes.masked(torch.ones_like(choices.reals), choices.picks),
+    )
 
 
 @dataclass(frozen=True)
@@ -105,4 +110,6 @@ class Adversarial:
             # T draws already count a pair by its length, so the loss's own factor is divided out.
             owners, real, fake, shares = owners[drawn], real[drawn], fake[drawn], (shares / length)[drawn]
         mix = torch.rand(len(owners), generator=self.rng, device=self.rng.device)
-        self.critic_descent.step(self.critic_loss(self.critic(proposal.view, owners), real, fake, mix, shares), progress)
+        self.critic_descent.step(
+            self.critic_loss(self.critic(proposal.view, owners), real, fake, mix, shares), progress
+        )

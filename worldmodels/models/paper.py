@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import gymnasium as gym
@@ -76,7 +77,8 @@ class Pixels:
     def rows(self, obs: np.ndarray, action: batches.Batch, next_obs: np.ndarray) -> PixelRows:
         first, inverse = batches.distinct(action)
         spaces, parts = leaf_spaces(self.action_space).values(), batches.leaves(action)
-        flat = [np.hstack([gym.spaces.flatten(s, p[row]) for s, p in zip(spaces, parts, strict=True)]) for row in first]
+        whole = gym.spaces.Tuple(spaces)
+        flat = [gym.spaces.flatten(whole, tuple(part[row] for part in parts)) for row in first]
         arrays = self.stack(obs), np.array(flat, np.float32)[inverse], self.stack(next_obs)[:, -1]
         return PixelRows(*(torch.from_numpy(array.copy()) for array in arrays))
 
@@ -115,7 +117,7 @@ class PaperGenerator(nn.Module):
             self.middle = nn.Sequential(_dense(WIDTH + NOISE), _dense(WIDTH, math.prod(shape)))
             sizes = [s for s in (256, 128, 64) if s <= shape[0]] + [pixels.frame_shape[0]]
             layers: list[nn.Module] = [nn.Unflatten(1, shape)]
-            for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+            for inputs, outputs in pairwise(sizes):
                 layers += [nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False), nn.LeakyReLU(LEAK)]
             self.expand = nn.Sequential(*layers[:-1])
         else:

@@ -64,7 +64,10 @@ class Plan(NamedTuple):
 def train_head(head: Generator, examples: Examples, run: Run) -> None:
     if head.has_choices:
         whole = len(examples.train) <= _WHOLE_BATCH
-        steps, batch_size = 600 if whole and not head.reals else 1500 + 1000 * head.reals, _WHOLE_BATCH if whole else 512
+        steps, batch_size = (
+            600 if whole and not head.reals else 1500 + 1000 * head.reals,
+            _WHOLE_BATCH if whole else 512,
+        )
         # Ends and rewards hang on rare events, so their inputs need less evidence than the dynamics' do.
         descent = Descent(head, 1e-2, _MOMENTUM, pull=0.3 * _pull(examples, batch_size))
         plan = Plan(Likelihood(head, descent), min(steps, run.config.steps or steps), batch_size)
@@ -73,7 +76,9 @@ def train_head(head: Generator, examples: Examples, run: Run) -> None:
 
 def train_member(network: Any, family: str, encoding: Encoding, examples: Examples, run: Run) -> None:
     if isinstance(network, PaperGenerator):
-        _train(network, _paper_plan(network, family, run), dataclasses.replace(examples, all_at_once=False), run, family)
+        _train(
+            network, _paper_plan(network, family, run), dataclasses.replace(examples, all_at_once=False), run, family
+        )
     elif network.has_choices:
         _train(network, _fast_plan(network, family, encoding, examples, run), examples, run, family)
 
@@ -111,7 +116,9 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
 
     if family in ("density", "deterministic"):
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
-        objective = Likelihood(generator, descent) if family == "density" else SquaredError(generator, proposal, descent)
+        objective = (
+            Likelihood(generator, descent) if family == "density" else SquaredError(generator, proposal, descent)
+        )
         return Plan(objective, steps, batch_size)
     critic = Critic(encoding.signature, generator, generator.width).to(run.rng.device)
     rate = config.learning_rate or 0.1 / generator.width

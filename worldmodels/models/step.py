@@ -51,7 +51,10 @@ class Step(nn.Module):
         now, inputs, condition = self.encoding.read(obs, action)
         known = self.encoding.known(condition, inputs).numpy() & now.familiar
         drawn = self(condition, inputs, sampler)
-        rows, states = torch.arange(len(known))[drawn.rows].numpy(), torch.arange(len(drawn.cells))[drawn.states].numpy()
+        rows, states = (
+            torch.arange(len(known))[drawn.rows].numpy(),
+            torch.arange(len(drawn.cells))[drawn.states].numpy(),
+        )
         next_obs = self.encoding.layout.write(drawn.columns.numpy(), drawn.cells.numpy(), obs, rows)
         ends, reward = drawn.payoff.numpy().T
         return rows[states], (next_obs, states), reward, ends > 0, known[rows[states]]
@@ -61,7 +64,11 @@ class Step(nn.Module):
         now, inputs, condition = encoding.read(obs, action)
         next_obs = encoding.snap(self.generator.draw(obs, action, rng, noisy=self.noisy))
         after = encoding.layout.read(next_obs)
-        reached = encoding.choices(now, inputs, after)[0], torch.from_numpy(after.cells), torch.from_numpy(after.columns)
+        reached = (
+            encoding.choices(now, inputs, after)[0],
+            torch.from_numpy(after.cells),
+            torch.from_numpy(after.columns),
+        )
         ends, reward = self._payoff(condition, inputs, *reached, draws)[1].numpy()[draws.node_of_draw].T
         return Outcome(next_obs, reward, ends > 0, encoding.known(condition, inputs).numpy() & now.familiar)
 

@@ -74,7 +74,9 @@ class Tabular:
         place, (low, total) = self._places(obs, action), self._spans
         row = self._edges.searchsorted(low[place] + (rng.random(len(place)) * total[place]).astype(np.int64), "right")
         known = place != len(low) - 1
-        outcome = Outcome(batches.take(self.states, self.next_state[row]), self.reward[row], self.terminated[row], known)
+        outcome = Outcome(
+            batches.take(self.states, self.next_state[row]), self.reward[row], self.terminated[row], known
+        )
         if np.count_nonzero(known) < len(known):
             batches.put(tuple(outcome[:3]), ~known, (batches.take(obs, ~known), 0.0, False))
         return outcome

@@ -117,7 +117,7 @@ def train(
 ) -> None:
     """Leave `network` holding its best averaged weights, also when training is interrupted or diverges."""
     average = copy.deepcopy(network).requires_grad_(False)
-    averaged, current = list(average.parameters()), [parameter.detach() for parameter in network.parameters()]
+    averaged, current = ([parameter.detach() for parameter in module.parameters()] for module in (average, network))
     selection = _Selection(objective, examples, batch_size, rng, copy.deepcopy(network.state_dict()))
     batches = _batches(examples, batch_size, rng)
     checks = {math.ceil(steps * share) for share in _CHECKS}

@@ -25,7 +25,6 @@ StepFunction = Callable[[Batch, Batch, Batch], Any]
 UnknownRule = Literal["pessimistic", "flag", "raise"]
 
 
-
 class UnknownStateError(RuntimeError):
     """A step that the model has no ground for, under `unknown="raise"`."""
 
@@ -141,7 +140,7 @@ class WorldModel:
     @cached_property
     def _lowest_reward(self) -> float:
         # Under a new task of costs, ending the episode for free would make ignorance pay.
-        task = [] if self.reward_fn is None else _per_row(self.reward_fn, "reward_fn", self.experience.examples)
+        task: Any = [] if self.reward_fn is None else _per_row(self.reward_fn, "reward_fn", self.experience.examples)
         return float(np.min(task, initial=self.experience.lowest_reward))
 
 

@@ -40,7 +40,9 @@ class ActionAdapter:
 
     def __init__(self, space: gym.Space) -> None:
         self.original, self.leaves = space, list(leaf_spaces(space, "action").values())
-        low, high = (np.concatenate([bounds(leaf)[side].ravel() for leaf in self.leaves], dtype=float) for side in (0, 1))
+        low, high = (
+            np.concatenate([bounds(leaf)[side].ravel() for leaf in self.leaves], dtype=float) for side in (0, 1)
+        )
         self.low, self.high = low, high
         whole = np.concatenate([np.full(bounds(leaf)[0].size, leaf.dtype.kind != "f") for leaf in self.leaves])
         is_box = isinstance(space, spaces.Box)
@@ -101,8 +103,8 @@ def as_obs_batch(space: gym.Space, observation: Any) -> tuple[Batch, bool]:
     leaf: Any = space
     value = observation
     while isinstance(leaf, spaces.Dict | spaces.Tuple):
-        key = next(iter(leaf.keys())) if isinstance(leaf, spaces.Dict) else 0
-        leaf, value = leaf[key], value[key]
+        key, leaf = next(iter(leaf.items() if isinstance(leaf, spaces.Dict) else enumerate(leaf)))
+        value = value[key]
     is_single = np.ndim(value) == len(leaf.shape)
     return as_batch(space, one_row(space, observation) if is_single else observation, "obs", bounded=False), is_single
 

@@ -31,7 +31,12 @@ def make_sb3_env(
     `start_fn(count, rng)` may give a batch of observations to start episodes from.
     """
     stepper = Stepper(
-        model, n_envs, max_episode_steps=max_episode_steps, render_mode=render_mode, render_fn=render_fn, start_fn=start_fn
+        model,
+        n_envs,
+        max_episode_steps=max_episode_steps,
+        render_mode=render_mode,
+        render_fn=render_fn,
+        start_fn=start_fn,
     )
     env = LearnedVecEnv(stepper, render_mode)
     env.seed(seed)

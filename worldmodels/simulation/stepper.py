@@ -59,7 +59,9 @@ class Stepper:
             batches.put(self.obs, rows, obs)
             self.elapsed[rows] = 0
 
-    def step(self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None = None) -> tuple[Outcome, np.ndarray]:
+    def step(
+        self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None = None
+    ) -> tuple[Outcome, np.ndarray]:
         """Advance the masked `rows`, or all, in one model call. Returns their outcomes and `truncated`."""
         if self.obs is None:
             raise gym.error.ResetNeeded("The env has no state yet. Call reset() before step().")
@@ -84,5 +86,7 @@ class Stepper:
         if self.render_fn is not None:
             return self.render_fn(obs)
         if not is_picture(self.model.observation_space):
-            raise ValueError("These observations are not pictures. Pass render_fn=, a function from one to an RGB array.")
+            raise ValueError(
+                "These observations are not pictures. Pass render_fn=, a function from one to an RGB array."
+            )
         return to_rgb(obs, self.model)

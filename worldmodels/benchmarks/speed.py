@@ -1,0 +1,219 @@
+"""Every interface timed on one thread, beside mbrl-lib and beside the real env. Run it on a quiet machine."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3 import PPO
+
+from worldmodels.benchmarks import scaling
+from worldmodels.benchmarks.runner import Case, Result, run_cases, timed
+from worldmodels.control.mpc import MPC
+from worldmodels.control.value_iteration import ValueIteration
+from worldmodels.data import batches
+from worldmodels.data.collect import collect
+from worldmodels.data.transitions import Transitions
+from worldmodels.envs.marble import simulated_footage
+from worldmodels.envs.marble_scene import MarbleScene
+from worldmodels.evaluation.evaluate import evaluate
+from worldmodels.models.families import fit
+from worldmodels.models.world_model import WorldModel, load_model
+from worldmodels.simulation.env import LearnedTransitionEnv
+from worldmodels.simulation.sb3 import make_sb3_env
+from worldmodels.simulation.vector import LearnedTransitionVectorEnv
+
+_collect, _fit = partial(collect, progress=False), partial(fit, progress=False)
+
+WORLDS: dict[str, Callable[[], gym.Env]] = {
+    "frozenlake": partial(gym.make, "FrozenLake-v1"),
+    "taxi": partial(gym.make, "Taxi-v4"),
+    "cartpole": partial(gym.make, "CartPole-v1"),
+    "acrobot": partial(gym.make, "Acrobot-v1"),
+    "grid": partial(gym.make, "SGANGrid2D-v0"),
+    "fences-12": partial(gym.make, "SGANGrid2DRandomBackground-v0", size=12),
+    "camera-32": lambda: gym.make("SGANMarble-v0", video=simulated_footage(MarbleScene(passes=40)), size=32),
+    "camera-64": lambda: gym.make("SGANMarble-v0", video=simulated_footage(MarbleScene(passes=40))),
+}
+
+
+def seconds_a_call(function: Callable[[], Any]) -> float:
+    """The best of five runs of about 50 ms, after a first call that may build caches."""
+    function()
+    number = max(1, int(0.05 / timed(function)[1]))
+    return min(timeit.repeat(function, number=number, repeat=5)) / number
+
+
+def step_rate(env: Any) -> float:
+    """Steps a second under random actions, resets included."""
+    count = getattr(env, "num_envs", 1)
+    is_sb3 = hasattr(env, "step_wait") and not isinstance(env, gym.vector.VectorEnv)
+    draws = [env.action_space.sample() for _ in range(64 * (count if is_sb3 else 1))]
+    actions = cycle(np.reshape(draws, (64, count, *env.action_space.shape)) if is_sb3 else draws)
+    env.reset()
+
+    def step_single() -> None:
+        _, _, terminated, truncated, _ = env.step(next(actions))
+        if terminated or truncated:
+            env.reset()
+
+    return count / seconds_a_call(step_single if isinstance(env, gym.Env) else lambda: env.step(next(actions)))
+
+
+def interfaces(world: str, family: str, seed: int) -> Result:
+    """A step costs the same however long the network trained, so these fits are short."""
+    real, rng = WORLDS[world](), np.random.default_rng(seed)
+    data = _collect(real, 1000 if "camera" in world else 10_000, seed=seed)
+    options: dict[str, Any] = {} if family == "tabular" else {"steps": 200, "autoencoder_steps": 200}
+    model = _fit(data, family, seed=seed, **options)
+    batch = batches.take((data.obs, data.action), slice(1000))
+    with tempfile.TemporaryDirectory() as folder:
+        files = timed(model.save, Path(folder, "model"))[1] + timed(load_model, Path(folder, "model"))[1]
+    return {
+        "real env": step_rate(real),
+        "Env": step_rate(LearnedTransitionEnv(model)),
+        "VectorEnv of 256": step_rate(LearnedTransitionVectorEnv(model, 256)),
+        "SB3 env of 64": step_rate(make_sb3_env(model, 64)),
+        "sample 1,000": 1000 / seconds_a_call(lambda: model.sample(*batch, rng)),
+        "evaluate 100 rows (s)": timed(evaluate, model, data[:100])[1],
+        "save and load (s)": files,
+    }
+
+
+def _peer(python: str | None, data: Transitions, held_out: Transitions, epochs: int) -> dict[str, float]:
+    if python is None:
+        raise ValueError("Pass the Python of a venv that has mbrl-lib, as -O peer=PATH.")
+
+    def flat(space: gym.Space, batch: np.ndarray) -> np.ndarray:
+        return np.array([gym.spaces.flatten(space, row) for row in batch], np.float32)
+
+    arrays: dict[str, Any] = {name: getattr(data, name) for name in ("reward", "terminated", "truncated")}
+    for prefix, rows in (("", data), ("held_", held_out)):
+        arrays[f"{prefix}action"] = flat(data.action_space, rows.action)
+        arrays |= {prefix + name: flat(data.observation_space, getattr(rows, name)) for name in ("obs", "next_obs")}
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "data.npz"), **arrays)
+        command = [python, "-I", str(Path(__file__).with_name("peer_mbrl.py")), f"{folder}/data.npz", str(epochs)]
+        return dict(json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
+
+
+def steps_against_peer(world: str, family: str, peer: str | None, seed: int) -> Result:
+    data = _collect(WORLDS[world](), 10_000, seed=seed)
+    model = _fit(data, family, seed=seed, steps=1000)
+    theirs = _peer(peer, data, data[:10], epochs=2)
+    alone, together = step_rate(LearnedTransitionEnv(model)), step_rate(LearnedTransitionVectorEnv(model, 256))
+    return {
+        "steps/s alone": alone,
+        "mbrl-lib alone": theirs["rate_1"],
+        "times, alone": alone / theirs["rate_1"],
+        "steps/s at 256": together,
+        "mbrl-lib at 256": theirs["rate_256"],
+        "times, at 256": together / theirs["rate_256"],
+    }
+
+
+def fit_against_peer(peer: str | None, seed: int) -> Result:
+    data, held_out = _collect("CartPole-v1", 10_000, seed=seed), _collect("CartPole-v1", 5000, seed=seed + 1000)
+    theirs = _peer(peer, data, held_out, epochs=300)
+
+    def error_and_time(**options: Any) -> tuple[float, float]:
+        model, seconds = timed(_fit, data, "density", seed=seed, **options)
+        drawn = model.with_task(unknown="flag").sample(held_out.obs, held_out.action, np.random.default_rng(seed))
+        return float(np.sqrt(np.square(drawn.next_obs - held_out.next_obs).mean())), seconds
+
+    runs = (error_and_time(steps=steps) for steps in (50, 100, 200, 400, 800, 1600))
+    soonest = next((seconds for error, seconds in runs if error <= theirs["rmse"]), np.inf)
+    error, seconds = error_and_time()
+    return {
+        "RMSE": error,
+        "mbrl-lib's RMSE": theirs["rmse"],
+        "fit (s)": seconds,
+        "mbrl-lib's fit (s)": theirs["fit_seconds"],
+        "to its error (s)": soonest,
+        "times sooner": theirs["fit_seconds"] / soonest,
+    }
+
+
+def pictures_against_real(seed: int) -> Result:
+    learned = step_rate(gym.make_vec("SGANGrid2DLearned-v0", 256))
+    real = step_rate(gym.make_vec("SGANGrid2D-v0", 256, vectorization_mode="sync"))
+    return {"steps/s at 256": learned, "real SyncVectorEnv": real, "times": learned / real}
+
+
+def share_of_ppo(world: str, seed: int) -> Result:
+    env = make_sb3_env(_fit(_collect(WORLDS[world](), 10_000, seed=seed), "density", seed=seed, steps=1000), 64)
+    agent = PPO("MlpPolicy", env, n_steps=128, batch_size=1024, n_epochs=4, seed=seed, device="cpu").learn(1)
+    spent, step = [], env.step_wait
+
+    def timed_step() -> Any:
+        result, seconds = timed(step)
+        spent.append(seconds)
+        return result
+
+    env.step_wait = timed_step  # type: ignore[method-assign]
+    seconds = timed(agent.learn, 65_536)[1]
+    return {"PPO steps/s": 65_536 / seconds, "the env's share of the time": sum(spent) / seconds}
+
+
+def collecting(world: str, seed: int) -> Result:
+    env = WORLDS[world]()
+
+    def bare_loop() -> None:
+        env.reset(seed=seed)
+        for _ in range(5000):
+            if any(env.step(env.action_space.sample())[2:4]):
+                env.reset()
+
+    ours, bare = seconds_a_call(lambda: _collect(env, 5000, seed=seed)), seconds_a_call(bare_loop)
+    return {"collect steps/s": 5000 / ours, "share of a bare loop's rate": bare / ours}
+
+
+def planners(seed: int) -> Result:
+    def model_of(world: str) -> WorldModel:
+        return _fit(_collect(WORLDS[world](), 20_000, seed=seed), "density", seed=seed, steps=500)
+
+    result = {f"ValueIteration, {w} (s)": timed(ValueIteration, model_of(w))[1] for w in ("frozenlake", "taxi")}
+    for world in ("cartpole", "acrobot"):
+        model = model_of(world)
+        start = model.sample_starts(1, np.random.default_rng(seed))
+        result[f"MPC action, {world} (s)"] = seconds_a_call(partial(MPC(model, seed=seed).predict, start))
+    return result
+
+
+def start_up(seed: int) -> Result:
+    def seconds(*arguments: str) -> float:
+        return seconds_a_call(lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True))
+
+    base = seconds("-c", "import gymnasium")
+    ratios = {"import, times that": ("-c", "import worldmodels"), "--help, times that": ("-m", "worldmodels", "--help")}
+    return {"import gymnasium (s)": base} | {name: seconds(*arguments) / base for name, arguments in ratios.items()}
+
+
+def run(
+    out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0,), workers: int = 1, peer: str | None = None
+) -> str:
+    families = ("gp-wgan", "tabular", "density", "deterministic", "sgan", "density", "sgan", "density")
+    cases: dict[str, Case] = {
+        **{
+            f"peer-{world}-{family}": partial(steps_against_peer, world, family, peer)
+            for world in ("cartpole", "frozenlake")
+            for family in ("sgan", "density")
+        },
+        "peer-fit": partial(fit_against_peer, peer),
+        "pictures": pictures_against_real,
+        **{f"ppo-{world}": partial(share_of_ppo, world) for world in ("cartpole", "frozenlake")},
+        **{f"collect-{world}": partial(collecting, world) for world in ("frozenlake", "cartpole", "grid")},
+        "start-up": start_up,
+        "planners": planners,
+        **{f"rates-{w}-{family}": partial(interfaces, w, family) for w, family in zip(WORLDS, families, strict=True)},
+        **{f"scaling-{stage}": partial(scaling.growth, stage) for stage in scaling.STAGES},
+    }
+    return run_cases(cases, out / "speed.json", rows, seeds, workers)[1]
