@@ -108,6 +108,13 @@ def test_labels_keep_a_way_back_through_a_saved_model(read, tmp_path):
     assert "action 'mend' tried only once" in wm.evaluate(model, data).warnings
 
 
+def test_labels_that_differ_only_in_spelling_are_asked_about(read):
+    with pytest.raises(ValueError, match="both 'Left' and 'left'"):
+        read("s\nleft\nLeft\n", obs="s")
+    assert steps(read("s\nleft\nLeft\n", obs="s", labels=["s"])) == [(1, 0)]
+    assert steps(read("s\ncaf\u00e9\ncafe\u0301\n", obs="s")) == [(0, 0)]
+
+
 def test_ids_from_1_keep_their_values(read):
     data = read("s,a\n1,1\n2,2\n3,1\n", obs="s", action="a")
     assert (data.observation_space, data.action_space) == (spaces.Discrete(3, start=1), spaces.Discrete(2, start=1))

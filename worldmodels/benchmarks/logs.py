@@ -98,8 +98,14 @@ def continuous(name: str, seed: int) -> Result:
     covariance = np.cov((data.next_obs - design(data.obs, data.action) @ weights).T)
     obs, action = batches.repeat((held_out.obs, held_out.action), _DRAWS)
     linear = design(obs, action) @ weights + rng.multivariate_normal(np.zeros(len(covariance)), covariance, len(obs))
-    ours = model.sample(obs, action, rng).next_obs
-    return {"energy score": score(ours), "linear": score(linear), "nothing changes": score(obs), "fit (s)": seconds}
+    ours = model.with_task(unknown="flag").sample(obs, action, rng)  # as `evaluate` does
+    return {
+        "energy score": score(ours.next_obs),
+        "linear": score(linear),
+        "nothing changes": score(obs),
+        "unknown": 1 - ours.known.mean(),
+        "fit (s)": seconds,
+    }
 
 
 def pole_falls(seed: int) -> Result:

@@ -36,7 +36,9 @@ def run_jobs(jobs: Sequence[Job], path: Path, *, workers: int = 1, progress: boo
     """
     finished = {_key(entry["settings"]): entry for entry in _read(path)}
     waiting = [job for job in jobs if "error" in finished.get(_key(job.settings), {"error": "not run"})]
-    for entry in tqdm(_attempts(waiting, workers), total=len(waiting), desc=path.stem, unit="job", disable=not progress):
+    for entry in tqdm(
+        _attempts(waiting, workers), total=len(waiting), desc=path.stem, unit="job", disable=not progress
+    ):
         finished[_key(entry["settings"])] = entry
         with atomic_path(path) as scratch:
             scratch.write_text(json.dumps({"machine": _machine(), "results": list(finished.values())}, indent=1))

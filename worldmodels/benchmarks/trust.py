@@ -95,6 +95,14 @@ def ignorance(family: str, seed: int) -> Result:
     }
 
 
+def false_alarms(steps: int, seed: int) -> Result:
+    """Random CartPole has heavy tails. What is flagged depends on the data alone, so one training step is enough."""
+    model = _fit(_collect("CartPole-v1", steps, seed=seed), "density", seed=seed, steps=1)
+    held_out = _collect("CartPole-v1", 100_000, seed=seed + 1000)
+    known = model.sample(held_out.obs, held_out.action, np.random.default_rng(seed)).known
+    return {"held-out steps flagged in 10,000": 10_000 * (1 - known.mean())}
+
+
 def _breakout() -> gym.Env:
     from minatar.gym import BaseEnv
 
@@ -172,6 +180,7 @@ CASES: dict[str, Case] = {
     "ppo-pendulum-sgan": partial(agent, "Pendulum-v1", 10_000, "sgan"),
     "blackjack": partial(blackjack, "density"),
     "ignorance": partial(ignorance, "density"),
+    **{f"false-alarms-cartpole-{steps}": partial(false_alarms, steps) for steps in (1000, 10_000)},
     "symbolic-breakout": partial(symbolic, _breakout, _legal_breakout, "density"),
     "symbolic-obstacles": partial(symbolic, _obstacles, _legal_obstacles, "density"),
 }

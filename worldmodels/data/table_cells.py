@@ -1,6 +1,7 @@
 """The cells of a table's chosen columns, as numbers."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -52,7 +53,7 @@ def read_cells(table: TableFile, roles: dict[str, Role], twins: dict[str, str]) 
         elif role == "value" and (owner in dialect.labels or not _mostly(_NUMBER_LIKE, examples)):
             cells.labels[name] = cells.labels.get(owner) or _labels(table, family)
             parameters[parameter] = list(cells.labels[name])
-            expressions.append(f"(list_position(${parameter}, {cell}) - 1)::DOUBLE")
+            expressions.append(f"(list_position(${parameter}, nfc_normalize({cell})) - 1)::DOUBLE")
         elif role == "time" and dialect.time_format:
             parameters[parameter] = dialect.time_format
             expressions.append(f"epoch(try_strptime({cell}, ${parameter}))")
@@ -104,13 +105,21 @@ def _number(table: TableFile, name: str, role: Role, examples: list[str]) -> str
 
 def _labels(table: TableFile, names: list[str]) -> tuple[str, ...]:
     cells = f"SELECT unnest([{', '.join(map(table.cell, names))}]) AS label FROM {table.rows}"
-    query = f"SELECT DISTINCT label FROM ({cells}) WHERE label IS NOT NULL ORDER BY 1 LIMIT {MAX_DISCRETE_SPAN + 1}"
+    query = f"SELECT DISTINCT nfc_normalize(label) FROM ({cells}) WHERE label IS NOT NULL ORDER BY 1 LIMIT {MAX_DISCRETE_SPAN + 1}"
     labels = tuple(row[0] for row in table.run(query).fetchall())
     if len(labels) > MAX_DISCRETE_SPAN:
         raise ValueError(
             f"Column {names[0]!r} of {table.path} holds text such as {labels[0][:40]!r}, with over "
             f"{MAX_DISCRETE_SPAN:,} different values. Make its cells plain numbers, or leave it out."
         )
+    spellings: dict[str, str] = {}
+    for label in labels if names[0] not in table.dialect.labels else ():
+        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") or label, label)
+        if other != label:
+            raise ValueError(
+                f"Column {names[0]!r} of {table.path} holds both {other!r} and {label!r}. If they are one label, spell "
+                f"them alike; if two, pass labels=[{names[0]!r}] (--labels)."
+            )
     return labels
 
 

@@ -85,7 +85,7 @@ class TableFile:
             cause = " ".join(str(error).split("Possible")[0].split())[:300]
             raise ValueError(
                 f"Cannot read {self.path} as a table ({cause}). It must be Parquet, or UTF-8 CSV, TSV or JSON Lines "
-                f"with even rows. {_DECIMAL_HINT}"
+                f"with even rows and one kind of line end. {_DECIMAL_HINT}"
             ) from error
 
     def _take_header(self, wanted: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.changes import Changes
 from worldmodels.encoding.columns import Domain, Readings
 from worldmodels.encoding.layout import Layout, State, column_domain, join_domains
-from worldmodels.encoding.moves import Moves
+from worldmodels.encoding.moves import Moves, count_tiles
 from worldmodels.encoding.support import Support
 
 
@@ -200,7 +200,7 @@ def _inputs(now: State, action: Batch) -> np.ndarray:
 
 
 def _tile_counts(cells: Tensor, moves: Moves) -> Tensor:
-    return torch.stack([(cells == token).sum(dim=1) for token in range(moves.tokens)], dim=1).float()
+    return torch.from_numpy(count_tiles(cells.numpy(), moves.tokens)).float()
 
 
 def _support_points(cells: Tensor, inputs: Tensor, nominal: np.ndarray, moves: Moves | None) -> Tensor:

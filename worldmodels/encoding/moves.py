@@ -29,6 +29,7 @@ class Moves:
     single: bool
     edits: np.ndarray  # rows of (move, rows down, columns right, old token, new token)
     rarity: np.ndarray  # a whole move is anchored at its first cell whose old token ranks lowest here
+    conserved: np.ndarray  # (tokens, laws): weighted counts of tiles that no step in the data changed
 
     @classmethod
     def fit(
@@ -45,7 +46,11 @@ class Moves:
             found = [((0, 0, pair // tokens, pair % tokens),) for pair in pairs.tolist()]
         moves = dict.fromkeys([*(previous._numbers if previous and previous.single == single else ()), *found])
         edits = [(number, *edit) for number, move in enumerate(moves, 1) for edit in move]
-        return cls(grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity)
+        gained = (count_tiles(after, tokens) - count_tiles(cells, tokens)).astype(np.float64)
+        spreads, directions = np.linalg.eigh(gained.T @ gained)
+        return cls(
+            grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity, directions[:, spreads < 1e-6]
+        )
 
     def __len__(self) -> int:
         """The number of moves, leaving a cell alone included."""
@@ -63,6 +68,11 @@ class Moves:
             table[self.edits[:, 3], self.edits[:, 4]] = self.edits[:, 0]
             moves = table[cells, after]
         return moves, (self.apply(cells, moves) == after).all(axis=1)
+
+    def lawful(self, cells: np.ndarray, after: np.ndarray) -> np.ndarray:
+        """Whether each step conserves what every step in the data did, such as the number of balls."""
+        gained = count_tiles(after, self.tokens) - count_tiles(cells, self.tokens)
+        return np.asarray(np.abs(gained @ self.conserved).max(axis=1, initial=0) < 1e-6)
 
     def apply(self, cells: np.ndarray, moves: np.ndarray) -> np.ndarray:
         shifts, new_tokens = self._rewrites
@@ -84,6 +94,12 @@ class Moves:
         for move, number in self._numbers.items():
             table[number] = np.resize(move, table.shape[1:])
         return table[..., 0] * self.grid[1] + table[..., 1], table[..., 3]
+
+
+def count_tiles(cells: np.ndarray, tokens: int) -> np.ndarray:
+    """(n, tokens): how many cells hold each."""
+    slots = cells + tokens * np.arange(len(cells))[:, None]
+    return np.bincount(slots.ravel(), minlength=tokens * len(cells)).reshape(len(cells), tokens)
 
 
 def _whole_moves(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.ndarray) -> list[Move] | None:

@@ -13,6 +13,7 @@ from worldmodels.encoding.columns import spread
 
 _LANDMARKS, _SAMPLE = 48, 50_000
 _MARGIN = 0.5  # how far past the range seen a column may go, as a share of that range
+_SLACK = 4.0  # the radius, over the farthest that any data point is from a landmark; tails can be heavy
 _LEAST_RADIUS = 1.5  # standard deviations
 
 
@@ -21,7 +22,7 @@ _LEAST_RADIUS = 1.5  # standard deviations
 class Support:
     """A point is inside if each column is near the range seen and the whole point is near a landmark.
 
-    The landmarks are data points spread so that all the data lies within half the radius of one.
+    The landmarks are data points spread so that all the data lies well within the radius of one.
     They catch what ranges miss: gaps between clusters, and unseen combinations.
     """
 
@@ -42,7 +43,7 @@ class Support:
             picked.append(distance.argmax())
             distance = np.minimum(distance, np.square(sample - sample[picked[-1]]).sum(axis=1))
         margin = np.maximum(_MARGIN * (high - low), scale)
-        radius = max(2 * float(np.sqrt(distance.max())), _LEAST_RADIUS)
+        radius = max(_SLACK * float(np.sqrt(distance.max())), _LEAST_RADIUS)
         return cls(low - margin, high + margin, scale, sample[np.unique(picked)] * scale, radius)
 
     def contains(self, points: Tensor) -> Tensor:

@@ -35,10 +35,10 @@ def tabulate(steps: list[Step], situations: tuple[Batch, Batch]) -> Tabular | No
     for step in steps:
         every = Every(len(state), min(_MOST_OUTCOMES, _MOST_BYTES // batches.row_bytes(obs)))
         try:
-            rows, (next_obs, states), reward, terminated, known = step.outcomes(obs, action, every)
+            next_obs, (rows, states, reward, terminated, known, lawful) = step.outcomes(obs, action, every)
         except TooManyOutcomes:
             return None
         count = np.rint(every.weights.numpy() * _TICKETS).astype(np.int64)
         table = (*batches.take((obs, action), rows), batches.take(next_obs, states), reward, terminated, count)
-        parts.append(batches.take(table, known))
+        parts.append(batches.take(table, known & lawful))
     return Tabular.count_up(*batches.concatenate(parts))

@@ -15,6 +15,9 @@ from worldmodels.models.outcome import Outcome
 from worldmodels.models.paper import PaperGenerator
 from worldmodels.models.training import take
 
+# Cell by cell, a network now and then drops or doubles an object. As in the paper, such a draw is made again.
+_REDRAWS = 4
+
 
 class Drawn(NamedTuple):
     """The distinct next states that a sampler reached, and the payoffs that it reached from those."""
@@ -24,6 +27,17 @@ class Drawn(NamedTuple):
     columns: Tensor
     states: Rows  # the next state behind each payoff
     payoff: Tensor  # terminated and reward
+
+
+class Reached(NamedTuple):
+    """One entry for each node that a sampler ended with."""
+
+    row: np.ndarray
+    state: np.ndarray  # its place among the next observations
+    reward: np.ndarray
+    terminated: np.ndarray
+    known: np.ndarray
+    lawful: np.ndarray
 
 
 class Step(nn.Module):
@@ -37,27 +51,34 @@ class Step(nn.Module):
         cells, columns = self.encoding.outcome(condition.cells, inputs, choices)
         return Drawn(rows, cells, columns, *self._payoff(condition, inputs, choices, cells, columns, sampler))
 
-    def sample(self, obs: Batch, action: Batch, row_of_draw: np.ndarray, rng: np.random.Generator) -> Outcome:
+    def sample(
+        self, obs: Batch, action: Batch, row_of_draw: np.ndarray, rng: np.random.Generator, redraws: int = _REDRAWS
+    ) -> Outcome:
         """One outcome for each entry of `row_of_draw`, an index into the distinct `obs` and `action`."""
         if isinstance(self.generator, PaperGenerator):
             return self._sample_pixels(*batches.take((obs, action), row_of_draw), rng)
         draws = Draws(row_of_draw, rng)
-        _, (next_obs, states), *rest = self.outcomes(obs, action, draws)
-        nodes = draws.node_of_draw
-        return Outcome(batches.take(next_obs, states[nodes]), *(values[nodes] for values in rest))
+        next_obs, every = self.outcomes(obs, action, draws)
+        _, state, reward, terminated, known, lawful = (values[draws.node_of_draw] for values in every)
+        outcome = Outcome(batches.take(next_obs, state), reward, terminated, known)
+        if redraws and self.noisy and not lawful.all():
+            rows, again = np.unique(row_of_draw[~lawful], return_inverse=True)
+            redrawn = self.sample(*batches.take((obs, action), rows), again, rng, redraws - 1)
+            batches.put(tuple(outcome), ~lawful, tuple(redrawn))
+        return outcome
 
-    def outcomes(self, obs: Batch, action: Batch, sampler: Sampler) -> tuple[Any, ...]:
-        """For each of the sampler's last nodes: its row, (next observations, its own), reward, terminated, known."""
-        now, inputs, condition = self.encoding.read(obs, action)
-        known = self.encoding.known(condition, inputs).numpy() & now.familiar
+    def outcomes(self, obs: Batch, action: Batch, sampler: Sampler) -> tuple[Batch, Reached]:
+        """The distinct next observations that the sampler reaches, and its last nodes."""
+        encoding = self.encoding
+        now, inputs, condition = encoding.read(obs, action)
+        known = encoding.known(condition, inputs).numpy() & now.familiar
         drawn = self(condition, inputs, sampler)
-        rows, states = (
-            torch.arange(len(known))[drawn.rows].numpy(),
-            torch.arange(len(drawn.cells))[drawn.states].numpy(),
-        )
-        next_obs = self.encoding.layout.write(drawn.columns.numpy(), drawn.cells.numpy(), obs, rows)
+        cells, rows = drawn.cells.numpy(), torch.arange(len(known))[drawn.rows].numpy()
+        state = torch.arange(len(cells))[drawn.states].numpy()
+        lawful = encoding.moves.lawful(now.cells[rows], cells) if encoding.moves else np.ones(len(rows), bool)
         ends, reward = drawn.payoff.numpy().T
-        return rows[states], (next_obs, states), reward, ends > 0, known[rows[states]]
+        reached = Reached(rows[state], state, reward, ends > 0, known[rows[state]], lawful[state])
+        return encoding.layout.write(drawn.columns.numpy(), cells, obs, rows), reached
 
     def _sample_pixels(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
         encoding, draws = self.encoding, Draws(np.arange(len(obs)), rng)
