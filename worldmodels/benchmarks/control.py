@@ -115,7 +115,7 @@ CASES: dict[str, Case] = {
         for family in ("sgan", "density", "tabular")
     },
     "mpc-pendulum": partial(mpc, "Pendulum-v1", 10),
-    "mpc-cartpole": partial(mpc, "CartPole-v1", 3),
+    "mpc-cartpole": partial(mpc, "CartPole-v1", 2),
     **{
         f"{way}-{name}": partial(learn, task)
         for name, task in TASKS.items()

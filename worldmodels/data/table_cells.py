@@ -105,8 +105,8 @@ def _number(table: TableFile, name: str, role: Role, examples: list[str]) -> str
 
 def _labels(table: TableFile, names: list[str]) -> tuple[str, ...]:
     cells = f"SELECT unnest([{', '.join(map(table.cell, names))}]) AS label FROM {table.rows}"
-    query = f"SELECT DISTINCT nfc_normalize(label) FROM ({cells}) WHERE label IS NOT NULL ORDER BY 1 LIMIT {MAX_DISCRETE_SPAN + 1}"
-    labels = tuple(row[0] for row in table.run(query).fetchall())
+    query = f"SELECT DISTINCT nfc_normalize(label) FROM ({cells}) WHERE label IS NOT NULL ORDER BY 1"
+    labels = tuple(row[0] for row in table.run(query).fetchmany(MAX_DISCRETE_SPAN + 1))
     if len(labels) > MAX_DISCRETE_SPAN:
         raise ValueError(
             f"Column {names[0]!r} of {table.path} holds text such as {labels[0][:40]!r}, with over "

@@ -90,9 +90,7 @@ class Changes:
             after = carry * now[:, :count] + centre + scale * reals.double()
         elif len(self.free):
             moved = carry * now[:, free] + centre + scale * reals.double()
-            after = torch.cat([now, moved], dim=1)[
-                :, torch.where(sources < 0, sources + len(self.free) + int(now.shape[1]), sources)
-            ]
+            after = torch.cat([now, moved], dim=1)[:, sources]
         else:
             after = now[:, sources]
         for index, options in self.options.items():

@@ -13,7 +13,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.container import record
 from worldmodels.data.randomness import seeded_globals
-from worldmodels.encoding.encoding import Encoding
+from worldmodels.encoding.encoding import Encoding, Signature
 from worldmodels.models.choosers import Branches
 from worldmodels.models.exported import ExportedStep, can_export
 from worldmodels.models.generator import Generator
@@ -54,13 +54,13 @@ class Networks(nn.Module):
             for _ in range(architecture.members)
         )
         payoff = encoding.payoff_signature
-        plain = (
-            not payoff.cells
-            and not len(payoff.changes.free)
-            and payoff.numbers <= 32
-            and sum(payoff.vocabularies) <= 32
-        )
-        self.head = Generator(payoff, width=32 if plain else 64, depth=2, components=3)
+        self.head = Generator(payoff, width=32 if _is_simple(payoff) else 64, depth=2, components=3)
+
+
+def _is_simple(payoff: Signature) -> bool:
+    """Few inputs and a few exact answers need only a narrow head, which makes every step quicker."""
+    few_inputs = not payoff.cells and max(payoff.numbers, sum(payoff.vocabularies)) <= 32
+    return few_inputs and not len(payoff.changes.free)
 
 
 @record
@@ -112,9 +112,8 @@ class Neural:
                 now, inputs, condition = self.encoding.read(*batches.take((obs, action), rows))
                 choices, possible = encoding.choices(now, inputs, encoding.layout.read(batches.take(next_obs, rows)))
                 each = torch.stack([log_likelihood(member, condition, choices) for member in self.networks.members])
-                units = encoding.changes.masked(torch.ones_like(choices.reals), choices.picks).double() @ torch.tensor(
-                    np.log(encoding.changes.scale)
-                )
+                free = encoding.changes.masked(torch.ones_like(choices.reals), choices.picks).double()
+                units = free @ torch.tensor(encoding.changes.scale).log()
                 parts.append((each.logsumexp(dim=0) - math.log(len(each)) - units).masked_fill(~possible, -math.inf))
         return torch.cat(parts).numpy()
 

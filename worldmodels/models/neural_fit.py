@@ -1,6 +1,5 @@
 """Fitting a neural family: encode the data, hold some out, and train each network."""
 
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from worldmodels.models.neural import Architecture, Networks, Neural
 from worldmodels.models.paper import Pixels
 from worldmodels.models.recipes import NeuralConfig, Run, train_head, train_member
 from worldmodels.models.remembered import few_situations
-from worldmodels.models.training import Examples, map_tensors, one_thread
+from worldmodels.models.training import Examples, one_thread
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
 _JITTERED_ROWS = 100_000
@@ -47,41 +46,18 @@ def fit_neural(
             _inherit(networks, previous.networks)
         networks.to(device)
 
-        first, inverse = batches.distinct(steps)
-        now, action, after, payoff = steps.take(first)
-        inputs = encoding.inputs(now, action)
-        condition, choices = (
-            encoding.condition(torch.from_numpy(now.cells), inputs),
-            encoding.choices(now, inputs, after)[0],
-        )
-        head_rows = (
-            encoding.payoff_condition(condition, inputs, choices, *map(torch.from_numpy, (after.cells, after.columns))),
-            encoding.payoff_choices(torch.from_numpy(payoff)),
-        )
-        counts = _counts(data, source, inverse, _rare(choices, inverse) | _rare(head_rows[1], inverse), rng)
-        situation = batches.distinct((now.cells, inputs.numpy()))[1]
-        head_examples = _examples(head_rows, counts, situation, len(data), device)
-        if architecture.pixels:
-            rows, row_of = np.unique(source[first], return_inverse=True)
-            pixels = architecture.pixels.rows(*batches.take((data.obs, data.action, data.next_obs), rows))
-            merged = np.bincount(row_of, counts[0]), np.bincount(row_of, counts[1])
-            examples = _examples(
-                pixels, merged, np.zeros_like(rows), len(data), device
-            )  # the paper weighs all rows alike
-        else:
-            examples = _examples((condition, choices), counts, situation, len(data), device)
-
+        head_examples, examples, rows = _all_examples(data, source, steps, encoding, architecture.pixels, rng)
         finite = not len(encoding.changes.free) and not len(encoding.payoffs.free) and not architecture.pixels
 
         def finished() -> Neural:
             weights = {name: tensor.cpu().numpy() for name, tensor in networks.state_dict().items()}
-            return Neural(family, encoding, architecture, weights, few_situations(data, first) if finite else None)
+            return Neural(family, encoding, architecture, weights, few_situations(data, rows) if finite else None)
 
         run = Run(config, torch.Generator(device).manual_seed(train_seed), progress)
         try:
-            train_head(networks.head, head_examples, run)
+            train_head(networks.head, head_examples.to(device), run)
             for member in networks.members:
-                train_member(member, family, encoding, examples, run)
+                train_member(member, family, encoding, examples.to(device), run)
         except KeyboardInterrupt as interrupt:
             interrupt.partial = finished()  # type: ignore[attr-defined]
             raise
@@ -99,6 +75,36 @@ def _training_steps(data: Transitions, layout: Layout, rng: np.random.Generator)
     source = source.repeat(_JITTERED_ROWS // len(data) + 1)
     steps = steps.take(source)
     return source, steps._replace(now=layout.jittered(steps.now, rng))
+
+
+def _all_examples(
+    data: Transitions,
+    source: np.ndarray,
+    steps: Steps,
+    encoding: Encoding,
+    pixels: Pixels | None,
+    rng: np.random.Generator,
+) -> tuple[Examples, Examples, np.ndarray]:
+    """The distinct steps as the head sees them, as the generators do, and as rows of `data`."""
+    first, inverse = batches.distinct(steps)
+    now, action, after, payoff = steps.take(first)
+    inputs = encoding.inputs(now, action)
+    condition = encoding.condition(torch.from_numpy(now.cells), inputs)
+    choices, paid = encoding.choices(now, inputs, after)[0], encoding.payoff_choices(torch.from_numpy(payoff))
+    reached = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
+    trained, held_out = _counts(data, source, inverse, _rare(choices, inverse) | _rare(paid, inverse), rng)
+    # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
+    situation = batches.distinct((now.cells, inputs.numpy()))[1]
+    weight = trained / np.sqrt(np.bincount(situation, trained).clip(1))[situation]
+    weights = torch.tensor(weight), torch.tensor(held_out)
+    head = Examples((encoding.payoff_condition(condition, inputs, choices, *reached), paid), *weights, len(data))
+    if pixels is None:
+        return head, Examples((condition, choices), *weights, len(data)), source[first]
+    # The paper draws plain batches of the frames as they are.
+    rows, row_of = np.unique(source[first], return_inverse=True)
+    frames = pixels.rows(*batches.take((data.obs, data.action, data.next_obs), rows))
+    counts = torch.tensor(np.bincount(row_of, trained)), torch.tensor(np.bincount(row_of, held_out))
+    return head, Examples(frames, *counts, len(data), all_at_once=False), rows
 
 
 def _architecture(
@@ -148,12 +154,3 @@ def _counts(
         if 0 < held_out.sum() < len(source) / 2:
             return total - held_out, held_out
     return total, total
-
-
-def _examples(
-    rows: Any, counts: tuple[np.ndarray, np.ndarray], situation: np.ndarray, count: int, device: torch.device
-) -> Examples:
-    # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
-    weight = counts[0] / np.sqrt(np.bincount(situation, counts[0]).clip(1))[situation]
-    rows = map_tensors(lambda tensor: tensor.to(device), rows)
-    return Examples(rows, torch.tensor(weight, device=device), torch.tensor(counts[1], device=device), count)

@@ -76,9 +76,7 @@ def train_head(head: Generator, examples: Examples, run: Run) -> None:
 
 def train_member(network: Any, family: str, encoding: Encoding, examples: Examples, run: Run) -> None:
     if isinstance(network, PaperGenerator):
-        _train(
-            network, _paper_plan(network, family, run), dataclasses.replace(examples, all_at_once=False), run, family
-        )
+        _train(network, _paper_plan(network, family, run), examples, run, family)
     elif network.has_choices:
         _train(network, _fast_plan(network, family, encoding, examples, run), examples, run, family)
 

@@ -65,6 +65,10 @@ class Examples:
     count: int  # the transitions behind these rows
     all_at_once: bool = True  # whether to use every row in each batch, where they fit
 
+    def to(self, device: torch.device) -> "Examples":
+        rows, train, held_out = map_tensors(lambda tensor: tensor.to(device), (self.rows, self.train, self.held_out))
+        return Examples(rows, train, held_out, self.count, self.all_at_once)
+
 
 class Descent:
     """Adam on a cosine schedule, which also shrinks each vector of every `Table` towards zero.
