@@ -1,8 +1,8 @@
 """Fitting a neural family: encode the data, hold some out, and train each network."""
 
-
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import nn
 
 from worldmodels.data import batches
@@ -18,7 +18,7 @@ from worldmodels.models.remembered import few_situations
 from worldmodels.models.training import Examples, one_thread
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
-_JITTERED_ROWS = 100_000
+_JITTERED_ROWS, _NEIGHBOURS = 100_000, 24
 _RARE = 30  # an outcome seen less often than this is never held out, lest the network never see it
 
 
@@ -96,6 +96,8 @@ def _all_examples(
     # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
     situation = batches.distinct((now.cells, inputs.numpy()))[1]
     weight = trained / np.sqrt(np.bincount(situation, trained).clip(1))[situation]
+    if not encoding.layout.lossless:
+        weight *= _emphasis(condition.numbers[:, : inputs.shape[1]].numpy(), choices.reals.numpy(), source[first])
     weights = torch.tensor(weight), torch.tensor(held_out)
     head = Examples((encoding.payoff_condition(condition, inputs, choices, *reached), paid), *weights, len(data))
     if pixels is None:
@@ -105,6 +107,21 @@ def _all_examples(
     frames = pixels.rows(*batches.take((data.obs, data.action, data.next_obs), rows))
     counts = torch.tensor(np.bincount(row_of, trained)), torch.tensor(np.bincount(row_of, held_out))
     return head, Examples(frames, *counts, len(data), all_at_once=False), rows
+
+
+def _emphasis(conditions: np.ndarray, reals: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """Give half of all weight to conditions by how much their neighbours' outcomes vary.
+
+    In footage, the few frames at which paths part hold all of the randomness. A row's own outcome is left out,
+    so its weight says nothing about that outcome and no odds are bent.
+    """
+    _, first, row_of = np.unique(source, return_index=True, return_inverse=True)
+    if len(first) <= _NEIGHBOURS:
+        return np.ones(len(source))
+    neighbours = KDTree(conditions[first]).query(conditions[first], _NEIGHBOURS + 1)[1][:, 1:]
+    variance = reals[first][neighbours].var(axis=1).sum(axis=1) + 1e-12
+    emphasis: np.ndarray = (1 + variance / variance.mean())[row_of] / 2
+    return emphasis
 
 
 def _architecture(

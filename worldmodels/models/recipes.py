@@ -98,8 +98,8 @@ def _schedule(generator: Generator, family: str, encoding: Encoding, examples: E
     sites = 1 if generator.grid is None else generator.grid.finder(examples.rows[0].cells[:256]).cells.shape[1]
     if len(examples.train) * sites <= 4 * _WHOLE_BATCH and len(examples.train) <= _WHOLE_BATCH and not generator.reals:
         return 2000 if adversarial else 1000, _WHOLE_BATCH
-    if not encoding.layout.lossless:  # in footage, the few frames at which paths part hold all of the randomness
-        return min(1000 + examples.count, 10_000 if adversarial else 20_000), 256
+    if not encoding.layout.lossless:  # a pass is many steps long, and every one has to be right
+        return min(1000 + examples.count, 8000 if adversarial else 15_000), 256
     hard = sites > 4 or generator.reals > (0 if adversarial else 6)
     return 5000 if hard else 3000, min(256, max(32, _SITES_A_BATCH // sites))
 
