@@ -16,7 +16,7 @@ CURVE_ROWS = ("1d-5-vector", "2d-uniform")
 _SAMPLES = 7
 
 
-def run(out: Path, *, workers: int = 1, seconds: float = 60, transitions: int | None = None) -> str:
+def run(out: Path, *, workers: int = 1, seconds: float = 30, transitions: int | None = None) -> str:
     """`seconds` is the longest that the paper's recipe is given."""
     jobs = []
     for row in CURVE_ROWS:
@@ -26,7 +26,7 @@ def run(out: Path, *, workers: int = 1, seconds: float = 60, transitions: int | 
                 Job(fidelity.measure, shared | {"draws": 10_000, "steps": steps}) for steps in (10, 30, 100, 300, 1000)
             ]
             paper = shared | {"draws": 1000, "recipe": "paper"}
-            jobs += [Job(fidelity.measure, paper | {"seconds": limit}) for limit in (seconds / 12, seconds)]
+            jobs += [Job(fidelity.measure, paper | {"seconds": limit}) for limit in (seconds / 5, seconds)]
     results = run_jobs(jobs, out / "figures.json", workers=workers)
     finished = [result for result in results if "error" not in result]
 
