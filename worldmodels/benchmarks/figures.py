@@ -18,6 +18,7 @@ _SAMPLES = 7
 
 def run(out: Path, *, workers: int = 1, seconds: float = 30, transitions: int | None = None) -> str:
     """`seconds` is the longest that the paper's recipe is given."""
+    save_figure(samples_figure(transitions), out / "samples.png")  # first, so that no timed fit pays for imports
     jobs = []
     for row in CURVE_ROWS:
         for family in ("sgan", "gp-wgan"):
@@ -39,7 +40,6 @@ def run(out: Path, *, workers: int = 1, seconds: float = 30, transitions: int | 
         axes[row].set(title=row, xlabel="fit (s)", ylabel="L1")
     axes[CURVE_ROWS[0]].legend(fontsize=8)
     save_figure(figure, out / "l1-against-time.png")
-    save_figure(samples_figure(transitions), out / "samples.png")
 
     forms = {"steps_run": ",", "fit_seconds": ".1f", "l1": ".3f", "validity": ".0%", "raw_validity": ".0%"}
     lines = [
@@ -57,7 +57,8 @@ def samples_figure(transitions: int | None) -> Figure:
     row, rng = "backgrounds-uniform", np.random.default_rng(0)
     data, world = fidelity.row_data(row, 0, transitions), fidelity.ROWS[row].make().unwrapped
     start = max(world.states(rng), key=lambda obs: len(world.outcomes(obs, 0)))  # type: ignore[attr-defined]
-    figure = Figure(figsize=(1.1 * (_SAMPLES + 2), 3.8), layout="constrained")
+    figure = Figure(figsize=(1.1 * (_SAMPLES + 2), 3.8))
+    figure.subplots_adjust(0.04, 0.02, 0.99, 0.92, wspace=0.08, hspace=0.08)
     for axes, family in zip(figure.subplots(3, _SAMPLES + 1), ("deterministic", "gp-wgan", "sgan"), strict=True):
         model = fit(data, family, seed=0, progress=False)
         drawn = model.sample_raw(*batches.repeat((start[None], np.zeros(1, int)), _SAMPLES), rng)

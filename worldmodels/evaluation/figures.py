@@ -55,7 +55,14 @@ def grid_figure(grid: GridWorld, reports: Mapping[str, ExactReport], cell: tuple
         for index, share in table.items():
             row, column = free[index]  # type: ignore[call-overload]
             odds[row, column] = share
-            ax.text(column, row, f"{share:.2f}", ha="center", va="center", color="white" if share > 0.5 else "black")
+            ax.text(
+                column,
+                row,
+                f"{share:.2f}" * (share >= 0.005),
+                ha="center",
+                va="center",
+                color="white" if share > 0.5 else "black",
+            )
         ax.imshow(odds, cmap="Oranges", vmin=0, vmax=1)
         ax.plot(cell[1], cell[0], "o", color=REAL_COLOUR)
         ax.set(title=name, xticks=[], yticks=[])
