@@ -21,7 +21,7 @@ SMALL = {
 
 @pytest.mark.parametrize(
     "path",
-    sorted(set((ROOT / "examples").glob("*.py")) - {ROOT / "examples/ray_cluster.py"}),
+    sorted((ROOT / "examples").glob("*.py")),
     ids=lambda path: path.stem,
 )
 def test_each_example_runs_at_small_size(path, tmp_path, monkeypatch, capsys):
