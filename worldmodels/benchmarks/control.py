@@ -143,6 +143,7 @@ def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2,
                     )
             ax.axhline(task.solved, color="black", linestyle=":", linewidth=1)
             ax.set(title=task.env_id, xscale="log", xlabel="real steps", ylabel="real return")
+            ax.minorticks_off()
             ax.legend(fontsize=8)
         save_figure(figure, out / "control.png")
     return text

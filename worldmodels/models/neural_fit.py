@@ -118,7 +118,7 @@ def _emphasis(conditions: np.ndarray, reals: np.ndarray, source: np.ndarray) -> 
     _, first, row_of = np.unique(source, return_index=True, return_inverse=True)
     if len(first) <= _NEIGHBOURS:
         return np.ones(len(source))
-    neighbours = KDTree(conditions[first]).query(conditions[first], _NEIGHBOURS + 1)[1][:, 1:]
+    neighbours = np.asarray(KDTree(conditions[first]).query(conditions[first], _NEIGHBOURS + 1)[1])[:, 1:]
     variance = reals[first][neighbours].var(axis=1).sum(axis=1) + 1e-12
     emphasis: np.ndarray = (1 + variance / variance.mean())[row_of] / 2
     return emphasis
