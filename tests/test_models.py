@@ -228,3 +228,10 @@ def test_bad_data_and_bad_batches(quick_model):
         model.sample([0, 1], [0], rng())
     with pytest.raises(TypeError, match="no likelihood"):
         model.log_prob([0], [0], [0])
+
+
+def test_many_columns_start_from_their_linear_part():
+    obs = rng().normal(size=(2000, 10))
+    data = from_arrays(obs=obs, next_obs=obs @ rng(1).normal(size=(10, 10)))
+    drawn = fit(data, "density", steps=100).sample(data.obs, data.action, rng()).next_obs
+    assert np.square(drawn - data.next_obs).mean() < 0.05 * data.next_obs.var()

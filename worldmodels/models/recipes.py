@@ -19,6 +19,7 @@ from worldmodels.models.training import Descent, Examples, Objective, train
 
 _WHOLE_BATCH = 1024  # data with no more distinct rows than this is trained on all at once
 _SITES_A_BATCH = 4096
+_MANY_REALS = 6
 _MOMENTUM, _NO_MOMENTUM = (0.9, 0.99), (0.0, 0.99)
 
 
@@ -100,7 +101,7 @@ def _schedule(generator: Generator, family: str, encoding: Encoding, examples: E
         return 2000 if adversarial else 1000, _WHOLE_BATCH
     if not encoding.layout.lossless:  # a pass is many steps long, and every one has to be right
         return min(1000 + examples.count, 8000 if adversarial else 15_000), 256
-    hard = sites > 4 or generator.reals > (0 if adversarial else 6)
+    hard = sites > 4 or generator.reals > (0 if adversarial else _MANY_REALS)
     return 5000 if hard else 3000, min(256, max(32, _SITES_A_BATCH // sites))
 
 
@@ -112,6 +113,8 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
     def proposal(network: Generator, rows: tuple[Condition, Choices]) -> Proposal:
         return propose(network, *rows, run.rng, branches=config.branches, noisy=family != "deterministic")
 
+    if family == "density" and generator.reals > _MANY_REALS:
+        _fix_linear_part(generator, examples)
     if family in ("density", "deterministic"):
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
         objective = (
@@ -132,6 +135,18 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
         boost=0.5,
     )
     return Plan(adversarial, steps, batch_size)
+
+
+def _fix_linear_part(generator: Generator, examples: Examples) -> None:
+    """Solve it by least squares. With many columns, a network overfits its episodes before it has found that much."""
+    if not generator.shortcut.weight.any():  # a continued model has its own
+        rows = examples.train.nonzero()[:, 0]
+        rows = rows[:: len(rows) // 100_000 + 1]
+        inputs, reals = examples.rows[0].numbers[rows].double(), examples.rows[1].reals[rows].double()
+        ridge = 1e-3 * len(rows) * torch.eye(inputs.shape[1], device=inputs.device)
+        with torch.no_grad():
+            generator.shortcut.weight[:] = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ reals).T
+    generator.shortcut.requires_grad_(False)
 
 
 def _paper_plan(generator: PaperGenerator, family: str, run: Run) -> Plan:

@@ -80,7 +80,7 @@ class Descent:
     def __init__(
         self, module: nn.Module, rate: float, betas: tuple[float, float], *, pull: float = 0.0, decay: bool = True
     ) -> None:
-        self.parameters = list(module.parameters())
+        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self.optimiser = torch.optim.Adam(self.parameters, rate, betas, fused=True)
         self.tables = [table for table in module.modules() if isinstance(table, Table)]
         self.rate, self.pull, self.decay = rate, pull, decay
