@@ -74,6 +74,11 @@ def one_row(space: spaces.Space, value: Any) -> Batch:
     return np.asarray(value)[None] if isinstance(space, ARRAY_SPACES) else value
 
 
+def observed_row(space: spaces.Space, obs: Any) -> Batch:
+    """An env's observation as a checked batch of one. It is a copy, since the env may reuse its buffer."""
+    return batches.copy(as_batch(space, one_row(space, obs), "obs", bounded=False))
+
+
 def single(space: Any, batch: Batch, row: int = 0) -> Any:
     """One row as an env hands it out: fresh arrays, and a Python int for Discrete, which can index toy-text tables."""
     if isinstance(batch, dict):

@@ -1,6 +1,7 @@
 """A policy's imagined return beside its real one."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from worldmodels.data import batches
 from worldmodels.data.collect import opened, time_limit_of
 from worldmodels.data.policies import BatchPolicy, batch_policy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
-from worldmodels.data.spaces import as_batch, one_row, require_same_spaces, single
+from worldmodels.data.spaces import observed_row, require_same_spaces, single
 from worldmodels.evaluation.report import Report
 from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel, as_model
@@ -115,10 +116,7 @@ def real_returns(
     act: BatchPolicy, env: gym.Env, episodes: int, limit: int, seed: int, *, task: WorldModel | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each episode's return and length. A `task` may replace the env's reward, and end episodes sooner."""
-
-    def as_row(obs: Any) -> Any:
-        return batches.copy(as_batch(env.observation_space, one_row(env.observation_space, obs), "obs", bounded=False))
-
+    as_row = partial(observed_row, env.observation_space)
     returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
     for episode in range(episodes):
         obs, ended = as_row(env.reset(seed=None if episode else seed)[0]), False

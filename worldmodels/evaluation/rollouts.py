@@ -13,7 +13,7 @@ from worldmodels.data.batches import Batch
 from worldmodels.data.container import atomic_path
 from worldmodels.data.policies import BatchPolicy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
-from worldmodels.data.spaces import as_batch, one_row, require_same_spaces, single
+from worldmodels.data.spaces import observed_row, require_same_spaces, single
 from worldmodels.evaluation.compare import policy_for
 from worldmodels.evaluation.features import column_names
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
@@ -59,8 +59,8 @@ def save_rollouts(episodes: list[Batch], model: WorldModel, path: str | Path) ->
 def _play(env: gym.Env, obs: Any, act: BatchPolicy, steps: int) -> Batch:
     seen, ended = [], False
     while True:
-        row = as_batch(env.observation_space, one_row(env.observation_space, obs), "obs", bounded=False)
-        seen.append(batches.copy(row))
+        row = observed_row(env.observation_space, obs)
+        seen.append(row)
         if ended or len(seen) > steps:
             return batches.concatenate(seen)
         obs, _, terminated, truncated, _ = env.step(single(env.action_space, act(row)))

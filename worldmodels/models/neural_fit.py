@@ -13,7 +13,7 @@ from worldmodels.encoding.encoding import Choices, Encoding, Steps
 from worldmodels.encoding.layout import Layout
 from worldmodels.models.neural import Architecture, Networks, Neural
 from worldmodels.models.paper import Pixels
-from worldmodels.models.recipes import NeuralConfig, Run, train_head, train_member
+from worldmodels.models.recipes import MANY_REALS, NeuralConfig, Run, train_head, train_member
 from worldmodels.models.remembered import few_situations
 from worldmodels.models.training import Examples, one_thread
 
@@ -134,7 +134,7 @@ def _architecture(
             "The paper has no density model. Leave recipe out, or fit 'sgan', 'gp-wgan' or 'deterministic'."
         )
     return Architecture(
-        width=config.width or (128 if len(encoding.changes.free) > 6 else 64),
+        width=config.width or (128 if len(encoding.changes.free) > MANY_REALS else 64),
         depth=config.depth,
         components=1 if family == "deterministic" else config.components or (5 if family == "density" else 8),
         members=config.members,

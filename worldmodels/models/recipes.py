@@ -19,7 +19,7 @@ from worldmodels.models.training import Descent, Examples, Objective, train
 
 _WHOLE_BATCH = 1024  # data with no more distinct rows than this is trained on all at once
 _SITES_A_BATCH = 4096
-_MANY_REALS = 6
+MANY_REALS = 6
 _MOMENTUM, _NO_MOMENTUM = (0.9, 0.99), (0.0, 0.99)
 
 
@@ -101,7 +101,7 @@ def _schedule(generator: Generator, family: str, encoding: Encoding, examples: E
         return 2000 if adversarial else 1000, _WHOLE_BATCH
     if not encoding.layout.lossless:  # a pass is many steps long, and every one has to be right
         return min(1000 + examples.count, 8000 if adversarial else 15_000), 256
-    hard = sites > 4 or generator.reals > (0 if adversarial else _MANY_REALS)
+    hard = sites > 4 or generator.reals > (0 if adversarial else MANY_REALS)
     return 5000 if hard else 3000, min(256, max(32, _SITES_A_BATCH // sites))
 
 
@@ -113,7 +113,7 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
     def proposal(network: Generator, rows: tuple[Condition, Choices]) -> Proposal:
         return propose(network, *rows, run.rng, branches=config.branches, noisy=family != "deterministic")
 
-    if family == "density" and generator.reals > _MANY_REALS:
+    if family == "density" and generator.reals > MANY_REALS:
         _fix_linear_part(generator, examples)
     if family in ("density", "deterministic"):
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
