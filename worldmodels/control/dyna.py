@@ -1,5 +1,6 @@
 """Dyna with unmodified Stable-Baselines3 agents: collect, fit, train in the model, and repeat."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -29,6 +30,7 @@ from worldmodels.simulation.adapters import RawAgent
 from worldmodels.simulation.sb3 import make_sb3_env
 
 _TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
+_FIRST_EPISODES = 5  # at least; one long random episode would show one start, and little besides
 
 
 class Round(NamedTuple):
@@ -125,16 +127,20 @@ class _RealSteps:
         return 0 if self.data is None else len(self.data)
 
     def extend(self, env: gym.Env, count: int, policy: Any, seed: int) -> Transitions:
+        limit = time_limit_of(env)
+        if policy is None:
+            env = gym.wrappers.TimeLimit(env, math.ceil(count / _FIRST_EPISODES))
         try:
             fresh = collect(env, count, policy=policy, seed=seed, progress=False)
         except (Exception, KeyboardInterrupt) as error:
-            self._keep(getattr(error, "partial", None))
+            self._keep(getattr(error, "partial", None), limit)
             raise
-        self._keep(fresh)
+        self._keep(fresh, limit)
         return fresh
 
-    def _keep(self, fresh: Transitions | None) -> None:
+    def _keep(self, fresh: Transitions | None, time_limit: int | None) -> None:
         if fresh:
+            fresh = dataclasses.replace(fresh, time_limit=time_limit)
             self.data = self.data + fresh if self.data else fresh
             if self.checkpoint is not None:
                 self.data.save(self.checkpoint)

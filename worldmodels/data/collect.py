@@ -14,12 +14,13 @@ from tqdm.auto import tqdm
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.inference import stacked_frames
-from worldmodels.data.policies import BatchPolicy, batch_policy
+from worldmodels.data.policies import BatchPolicy, SinglePolicy, batch_policy, single_policy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
-from worldmodels.data.spaces import ARRAY_SPACES, leaf_spaces, one_row, single
+from worldmodels.data.spaces import ARRAY_SPACES, leaf_spaces, one_row
 from worldmodels.data.transitions import Description, Transitions
 
 _TELLING_ENDS = 5
+_ROWS_A_CHECK = 256
 
 
 def collect(
@@ -42,12 +43,12 @@ def collect(
     env_seed, action_seed, policy_seed = spawn_seeds(seed, 3)
     with opened(env) as real, seeded_globals(policy_seed):  # SB3 agents explore with the global generators
         recorder = _Recorder(real, steps)
-        act = batch_policy(policy, *recorder.spaces, seed=action_seed, deterministic=deterministic)
-        walk = _walk_vector if isinstance(real, VectorEnv) else _walk_single
+        walk, adapt = (_walk_vector, batch_policy) if isinstance(real, VectorEnv) else (_walk_single, single_policy)
+        act = adapt(policy, *recorder.spaces, seed=action_seed, deterministic=deterministic)
         try:
             with tqdm(total=steps, desc="collect", unit="step", disable=not progress, delay=2, leave=False) as bar:
                 for _ in walk(real, act, recorder, env_seed):
-                    if recorder.rows - bar.n >= 256:
+                    if recorder.rows - bar.n >= _ROWS_A_CHECK:
                         recorder.require_finite()
                         bar.update(recorder.rows - bar.n)
             recorder.require_finite()
@@ -141,31 +142,36 @@ class _Recorder:
         )
 
 
-def _walk_single(env: gym.Env, act: BatchPolicy, into: _Recorder, seed: int) -> Iterator[None]:
-    observation_space, action_space = into.spaces
-    is_array = isinstance(observation_space, ARRAY_SPACES)
+class _Slots:
+    """Lets one nested observation or action be written to a row of its batch, as an array does by itself."""
 
-    def store(buffer: Batch, row: int, obs: Any) -> None:
-        if is_array:
-            buffer[row] = obs
-        else:
-            batches.put(buffer, slice(row, row + 1), one_row(observation_space, obs))
+    def __init__(self, space: gym.Space, batch: Batch) -> None:
+        self.space, self.batch = space, batch
 
+    def __setitem__(self, row: int, value: Any) -> None:
+        batches.put(self.batch, slice(row, row + 1), one_row(self.space, value))
+
+
+def _walk_single(env: gym.Env, act: SinglePolicy, into: _Recorder, seed: int) -> Iterator[None]:
+    observations, actions, next_observations = (
+        batch if isinstance(space, ARRAY_SPACES) else _Slots(space, batch)
+        for space, batch in zip((*into.spaces, into.spaces[0]), (into.obs, into.action, into.next_obs), strict=True)
+    )
     # Resetting after every end also clears an Autoreset wrapper, so its false step never happens.
     obs, _ = env.reset(seed=seed)
     episode = 0
     for row in range(into.steps):
-        store(into.obs, row, obs)
-        action = act(batches.take(into.obs, slice(row, row + 1)))
-        batches.put(into.action, slice(row, row + 1), action)
-        obs, into.reward[row], terminated, truncated, _ = env.step(single(action_space, action))
-        store(into.next_obs, row, obs)
-        into.terminated[row], into.truncated[row], into.episode[row] = terminated, truncated, episode
-        into.rows = row + 1
-        if (terminated or truncated) and into.rows < into.steps:
-            obs, _ = env.reset()
+        observations[row] = obs
+        actions[row] = action = act(obs)
+        obs, into.reward[row], terminated, truncated, _ = env.step(action)
+        next_observations[row], into.episode[row], into.rows = obs, episode, row + 1
+        if terminated or truncated:
+            into.terminated[row], into.truncated[row] = terminated, truncated
             episode += 1
-        yield
+            if into.rows < into.steps:
+                obs, _ = env.reset()
+        if into.rows % _ROWS_A_CHECK == 0:
+            yield
 
 
 def _walk_vector(env: VectorEnv, act: BatchPolicy, into: _Recorder, seed: int) -> Iterator[None]:

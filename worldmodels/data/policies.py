@@ -1,7 +1,7 @@
-"""Every kind of policy that users pass, behind one batched call."""
+"""Every kind of policy that users pass, behind one call: for a batch, or for one observation."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -9,9 +9,13 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.spaces import as_batch, one_row, single
+from worldmodels.data.spaces import as_batch, observed_row, one_row, single
 
 BatchPolicy = Callable[[Batch], Batch]
+SinglePolicy = Callable[[Any], Any]
+
+_AHEAD = 4096  # sampling a space costs as much as a step of a small env, so random actions are drawn in blocks
+_NAME = "The policy's action"
 
 
 def batch_policy(
@@ -29,9 +33,22 @@ def batch_policy(
         else:
             rows = (single(observation_space, obs, row) for row in range(batches.size(obs)))
             action = batches.concatenate(one_row(action_space, policy(row)) for row in rows)
-        return as_batch(action_space, action, "The policy's action")
+        return as_batch(action_space, action, _NAME)
 
     return act
+
+
+def single_policy(
+    policy: Any, observation_space: gym.Space, action_space: gym.Space, *, seed: int, deterministic: bool
+) -> SinglePolicy:
+    """`batch_policy` for one env, without the cost of batching where the policy needs none."""
+    if policy is None:
+        draws = _random_singles(action_space, seed)
+        return lambda obs: next(draws)
+    if callable(policy) and not hasattr(policy, "predict"):
+        return lambda obs: single(action_space, as_batch(action_space, one_row(action_space, policy(obs)), _NAME))
+    act = batch_policy(policy, observation_space, action_space, seed=seed, deterministic=deterministic)
+    return lambda obs: single(action_space, act(observed_row(observation_space, obs)))
 
 
 def random_actions(space: Any, count: int, rng: np.random.Generator) -> Batch:
@@ -45,6 +62,13 @@ def random_actions(space: Any, count: int, rng: np.random.Generator) -> Batch:
     return batched.sample().astype(space.dtype, copy=False)
 
 
+def _random_singles(space: gym.Space, seed: int) -> Iterator[Any]:
+    rng = np.random.default_rng(seed)
+    while True:
+        block = random_actions(space, _AHEAD, rng)
+        yield from (single(space, block, row) for row in range(_AHEAD))
+
+
 def _random_policy(space: gym.Space, seed: int) -> BatchPolicy:
     rng = np.random.default_rng(seed)
     block, used, drawn = None, 0, 0
@@ -52,8 +76,8 @@ def _random_policy(space: gym.Space, seed: int) -> BatchPolicy:
     def act(obs: Batch) -> Batch:
         nonlocal block, used, drawn
         count = batches.size(obs)
-        if used + count > drawn:  # sampling a space costs as much as a step of a small env, so draw ahead
-            used, drawn = 0, max(count, 4096)
+        if used + count > drawn:
+            used, drawn = 0, max(count, _AHEAD)
             block = random_actions(space, drawn, rng)
         used += count
         return batches.take(block, slice(used - count, used))

@@ -169,7 +169,7 @@ class Transitions:
         return self[~held_out], self[held_out]
 
     def held_out_rows(self, fraction: float, rng: np.random.Generator) -> np.ndarray:
-        """The mask behind `split`."""
+        """The mask behind `split`. For one seed, an episode keeps its place in the draw when more are added."""
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must lie between 0 and 1, got {fraction}.")
         if len(self) < 2:
@@ -179,7 +179,8 @@ class Transitions:
             blocks = min(len(self), max(2 * _LEAST_SPLIT_UNITS, round(2 / min(fraction, 1 - fraction))))
             unit = np.arange(len(self)) * blocks // len(self)
         sizes = np.bincount(unit)
-        order = rng.permutation(np.flatnonzero(sizes))
+        order = rng.random(len(sizes)).argsort()
+        order = order[sizes[order] > 0]
         count = np.abs(np.cumsum(sizes[order])[:-1] - fraction * len(self)).argmin() + 1
         return np.isin(unit, order[:count])
 

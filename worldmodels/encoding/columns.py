@@ -81,7 +81,7 @@ class Readings:
         tokens = []
         for index, (ordered, places) in self._lookups.items():
             if len(self.vocabularies[index]) <= FEW:
-                tokens.append(((columns[:, index : index + 1] == ordered).float() @ places.float()).long())
+                tokens.append(((columns[:, index : index + 1] == ordered).float() @ places.float()[:, None]).long().flatten())
             else:
                 found = torch.searchsorted(ordered, columns[:, index].contiguous()).clamp_(max=len(ordered) - 1)
                 tokens.append(places[found] * (ordered[found] == columns[:, index]))

@@ -18,6 +18,7 @@ from worldmodels.models.remembered import few_situations
 from worldmodels.models.training import Examples, one_thread
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
+_FEW_INPUTS = 12
 _JITTERED_ROWS, _NEIGHBOURS = 100_000, 24
 _RARE = 30  # an outcome seen less often than this is never held out, lest the network never see it
 
@@ -37,8 +38,7 @@ def fit_neural(
     with one_thread(), seeded_globals(init_seed), torch.enable_grad():
         camera = CameraConfig(config.latents, config.autoencoder_steps, camera_seed, progress)
         layout = Layout.fit(data, previous.encoding.layout if previous else None, camera)
-        rng = np.random.default_rng(data_seed)
-        source, steps = _training_steps(data, layout, rng)
+        source, steps = _training_steps(data, layout, np.random.default_rng(data_seed))
         encoding = Encoding.fit(steps, layout, data.action_space, previous.encoding if previous else None)
         architecture = _architecture(data, family, encoding, config, previous)
         networks = Networks(encoding, architecture)
@@ -46,7 +46,7 @@ def fit_neural(
             _inherit(networks, previous.networks)
         networks.to(device)
 
-        head_examples, examples, rows = _all_examples(data, source, steps, encoding, architecture.pixels, rng)
+        head_examples, examples, rows = _all_examples(data, source, steps, encoding, architecture.pixels)
         finite = not len(encoding.changes.free) and not len(encoding.payoffs.free) and not architecture.pixels
 
         def finished() -> Neural:
@@ -83,7 +83,6 @@ def _all_examples(
     steps: Steps,
     encoding: Encoding,
     pixels: Pixels | None,
-    rng: np.random.Generator,
 ) -> tuple[Examples, Examples, np.ndarray]:
     """The distinct steps as the head sees them, as the generators do, and as rows of `data`."""
     first, inverse = batches.distinct(steps)
@@ -92,7 +91,8 @@ def _all_examples(
     condition = encoding.condition(torch.from_numpy(now.cells), inputs)
     choices, paid = encoding.choices(now, inputs, after)[0], encoding.payoff_choices(torch.from_numpy(payoff))
     reached = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
-    trained, held_out = _counts(data, source, inverse, _rare(choices, inverse) | _rare(paid, inverse), rng)
+    rare = _rare(choices, inverse) | _rare(paid, inverse)
+    trained, held_out = _counts(_held_out(data, encoding)[source], inverse, rare)
     # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
     situation = batches.distinct((now.cells, inputs.numpy()))[1]
     weight = trained / np.sqrt(np.bincount(situation, trained).clip(1))[situation]
@@ -160,14 +160,20 @@ def _rare(choices: Choices, inverse: np.ndarray) -> np.ndarray:
     return rare
 
 
-def _counts(
-    data: Transitions, source: np.ndarray, inverse: np.ndarray, rare: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
+def _held_out(data: Transitions, encoding: Encoding) -> np.ndarray:
+    """The rows that choose among checkpoints.
+
+    The draw is the same in every fit, so that a continued model is not judged on rows that it has trained on.
+    """
+    rng, share = np.random.default_rng(0), min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(data))
+    if len(data) < _LEAST_ROWS_TO_HOLD_OUT:
+        return np.zeros(len(data), bool)
+    if any(encoding.layout.parts) or len(encoding.nominal) > _FEW_INPUTS:
+        return data.held_out_rows(share, rng)  # with many inputs, a network can tell an episode by its other rows
+    return rng.random(len(data)) < share  # a whole episode may be the only visit to a region
+
+
+def _counts(held: np.ndarray, inverse: np.ndarray, rare: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """How often each distinct row occurs in training and held out. Too little data serves as both."""
-    total = np.bincount(inverse).astype(np.float64)
-    if len(data) >= _LEAST_ROWS_TO_HOLD_OUT:
-        held = data.held_out_rows(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(data)), rng)
-        held_out = np.bincount(inverse, held[source]) * ~rare
-        if 0 < held_out.sum() < len(source) / 2:
-            return total - held_out, held_out
-    return total, total
+    total, held_out = np.bincount(inverse).astype(np.float64), np.bincount(inverse, held) * ~rare
+    return (total - held_out, held_out) if 0 < held_out.sum() < len(held) / 2 else (total, total)

@@ -113,7 +113,7 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
     def proposal(network: Generator, rows: tuple[Condition, Choices]) -> Proposal:
         return propose(network, *rows, run.rng, branches=config.branches, noisy=family != "deterministic")
 
-    if family == "density" and generator.reals > MANY_REALS:
+    if family == "density" and generator.reals:
         _fix_linear_part(generator, examples)
     if family in ("density", "deterministic"):
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
