@@ -136,7 +136,7 @@ class _RealSteps:
             self._keep(getattr(error, "partial", None), limit)
             raise
         self._keep(fresh, limit)
-        return fresh
+        return self.data[-count:]  # type: ignore[no-any-return]
 
     def _keep(self, fresh: Transitions | None, time_limit: int | None) -> None:
         if fresh:
@@ -183,7 +183,7 @@ class _Learner:
             # A resumed run has a new agent, which makes up for the rounds that it missed.
             agent.learn(self.imagined_steps * (1 if last else min(round_number, 4)), reset_num_timesteps=False)
         imagined = imagined_return(agent, model, episodes=32, seed=score_seed)
-        summary = Round(len(data), _mean_return(fresh) if fresh else None, imagined.mean)
+        summary = Round(len(data), _mean_return(fresh, first=last is None) if fresh else None, imagined.mean)
         for name, value in summary._asdict().items():
             if value is not None:
                 agent.logger.record(f"dyna/{name}", value)
@@ -199,6 +199,8 @@ class _Learner:
             return fit(data, init=last, seed=seed, progress=False, **options)
 
 
-def _mean_return(data: Transitions) -> float | None:
-    ended = np.bincount(data.episode, data.terminated | data.truncated) > 0
+def _mean_return(data: Transitions, *, first: bool) -> float | None:
+    """Over the episodes that ran their course. In the first round, a truncation may be dyna's own."""
+    full_length = np.bincount(data.episode) == data.time_limit
+    ended = full_length | (np.bincount(data.episode, data.terminated | (data.truncated & (not first))) > 0)
     return float(np.bincount(data.episode, data.reward)[ended].mean()) if ended.any() else None

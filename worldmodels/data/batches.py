@@ -35,8 +35,11 @@ def size(batch: Batch) -> int:
 
 def take(batch: B, rows: Any) -> B:
     source: Any = batch
-    taken: B = source[rows] if type(source) is np.ndarray else map_leaves(lambda leaf: leaf[rows], source)
-    return taken
+    if isinstance(source, (dict, tuple)):
+        return cast(B, map_leaves(lambda leaf: take(leaf, rows), source))
+    if type(rows) is np.ndarray and source.ndim > 1 and source.flags.c_contiguous:  # far quicker than indexing
+        return cast(B, source.take(rows.nonzero()[0] if rows.dtype == bool else rows, axis=0))
+    return cast(B, source[rows])
 
 
 def copy(batch: Batch) -> Batch:
@@ -44,7 +47,10 @@ def copy(batch: Batch) -> Batch:
 
 
 def put(batch: Batch, rows: Any, values: Batch) -> None:
-    map_leaves(lambda leaf, value: leaf.__setitem__(rows, value), batch, values)
+    if type(batch) is np.ndarray:
+        batch[rows] = values
+    else:
+        map_leaves(lambda leaf, value: leaf.__setitem__(rows, value), batch, values)
 
 
 def concatenate(batches: Iterable[Batch]) -> Batch:

@@ -85,7 +85,7 @@ def single(space: Any, batch: Batch, row: int = 0) -> Any:
         return {key: single(space[key], item, row) for key, item in batch.items()}
     if isinstance(batch, tuple):
         return tuple(single(part, item, row) for part, item in zip(space, batch, strict=True))
-    return int(batch[row]) if isinstance(space, spaces.Discrete) else np.array(batch[row])
+    return int(batch[row]) if isinstance(space, spaces.Discrete) else batch[row, ...].copy()
 
 
 def require_same_spaces(first: Any, second: Any, first_name: str, second_name: str) -> None:
@@ -106,9 +106,11 @@ def _form(space: spaces.Space) -> list[Any]:
 
 def _as_array(space: Any, batch: Any, name: str, bounded: bool) -> np.ndarray:
     array = np.asarray(batch)
-    is_one_index = type(space) is spaces.Discrete and array.shape == (1,) and array.dtype == space.dtype
-    if is_one_index and 0 <= array.item() - int(space.start) < space.n:
-        return array  # most envs' every step; the general checks would take a fifth of its time
+    if type(space) is spaces.Discrete and array.ndim == 1 and array.size and array.dtype == space.dtype:
+        # Most envs' every step, of which the general checks would take a fifth.
+        low, high = (array.item(),) * 2 if array.size == 1 else (array[array.argmin()], array[array.argmax()])
+        if (start := int(space.start)) <= low and high < start + int(space.n):
+            return array
     if array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers for {space}, got {_brief(batch)}.")
     if array.ndim == 0 or array.shape[1:] != space.shape:

@@ -1,6 +1,6 @@
 """Scalar columns as network outputs. All batches here are float64."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worldmodels.data.container import record
-from worldmodels.encoding.columns import Domain, extended, spread
+from worldmodels.encoding.columns import Domain, extended, rescaled, spread
 from worldmodels.encoding.options import Options, find_options
 
 
@@ -44,7 +44,7 @@ class Changes:
             found = find_options(None if now is None else start, end, whole[index], Domain(*(d[index] for d in domain)))
             old = previous.options.get(index) if previous else None
             if old is not None and old.free == found.free:
-                found = Options(found.free, extended(old.steps, found.steps), extended(old.values, found.values))
+                found = replace(found, steps=extended(old.steps, found.steps), values=extended(old.values, found.values))
             unchanging = not found.free and found.steps.tolist() == [0] and not len(found.values)
             if len(found) > found.free and not unchanging:
                 options[index] = found
@@ -86,11 +86,11 @@ class Changes:
     def decode(self, now: Tensor, picks: list[Tensor], reals: Tensor) -> Tensor:
         free, carry, centre, scale, low, high, whole, sources = self._tensors
         count, picked = len(self.low), dict(zip(self.choices, picks, strict=True))
-        if len(self.free) == count:
-            after = carry * now[:, :count] + centre + scale * reals.double()
-        elif len(self.free):
-            moved = carry * now[:, free] + centre + scale * reals.double()
-            after = torch.cat([now, moved], dim=1)[:, sources]
+        if len(self.free):
+            moved = rescaled(reals.double(), torch.zeros_like(centre), scale, centre)
+            carried = now[:, :count] if len(self.free) == count else now[:, free]
+            moved = moved + (carried if self.carry.all() else carry * carried)
+            after = moved if len(self.free) == count else torch.cat([now, moved], dim=1)[:, sources]
         else:
             after = now[:, sources]
         for index, options in self.options.items():

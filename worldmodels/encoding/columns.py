@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from worldmodels.data.container import record
 
@@ -36,6 +37,11 @@ def spread(values: np.ndarray) -> np.ndarray:
     return result
 
 
+def rescaled(columns: Tensor, centre: Tensor, factor: Tensor, shift: Tensor | None = None) -> Tensor:
+    """(columns - centre) * factor + shift, spelled as a batch norm so that it is one operation and not three."""
+    return F.batch_norm(columns, centre, torch.full(factor.shape, 0.5, dtype=factor.dtype), factor, shift, eps=0.5)
+
+
 @record
 @dataclass(frozen=True)
 class Readings:
@@ -62,8 +68,8 @@ class Readings:
 
     def standardised(self, columns: Tensor) -> Tensor:
         """`columns` may be only the first few."""
-        centre, scale = (part[: int(columns.shape[1])] for part in self._units)
-        return ((columns - centre) / scale).float().clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
+        centre, factor = (part[: int(columns.shape[1])] for part in self._units)
+        return rescaled(columns, centre, factor).float().clamp(-_INPUT_LIMIT, _INPUT_LIMIT)
 
     def numbers(self, columns: Tensor) -> Tensor:
         numbers = self.standardised(columns)
@@ -79,17 +85,19 @@ class Readings:
     def tokens(self, columns: Tensor) -> list[Tensor]:
         """For each vocabulary, a value's place in it counted from 1, or 0 for a value never seen."""
         tokens = []
-        for index, (ordered, places) in self._lookups.items():
-            if len(self.vocabularies[index]) <= FEW:
-                tokens.append(((columns[:, index : index + 1] == ordered).float() @ places.float()[:, None]).long().flatten())
+        for index, values in self.vocabularies.items():
+            column = columns[:, index : index + 1]
+            if len(values) <= FEW:  # NaN equals nothing, so its place is the answer only where no other is
+                tokens.append((column == torch.tensor(np.append(np.nan, values))).byte().argmax(dim=1))
             else:
-                found = torch.searchsorted(ordered, columns[:, index].contiguous()).clamp_(max=len(ordered) - 1)
-                tokens.append(places[found] * (ordered[found] == columns[:, index]))
+                ordered, places = self._lookups[index]
+                found = torch.searchsorted(ordered, column.contiguous()).clamp_(max=len(ordered) - 1)
+                tokens.append((places[found] * (ordered[found] == column)).flatten())
         return tokens
 
     @cached_property
     def _units(self) -> tuple[Tensor, Tensor]:
-        return torch.tensor(self.centre), torch.tensor(self.scale)
+        return torch.tensor(self.centre), torch.tensor(1 / self.scale)
 
     @cached_property
     def _lookups(self) -> dict[int, tuple[Tensor, Tensor]]:

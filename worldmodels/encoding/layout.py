@@ -107,8 +107,8 @@ class Layout:
 
     def write(self, columns: np.ndarray, cells: Any = None, obs: Batch = None, rows: Any = None) -> Batch:
         """Observations from their columns. A grid also needs its `cells`, and a camera the `obs[rows]` before."""
-        if self.parts == [None] and type(self.space) is gym.spaces.Box and len(self.space.shape) == 1:
-            return columns[:, : self.space.shape[0]].astype(self.space.dtype)  # the usual case, at every step of an env
+        if self._is_plain_vector:  # the usual case, at every step of an env
+            return columns.astype(self.space.dtype)
         arrays, start = [], 0
         for index, (part, space, domain) in enumerate(zip(self.parts, self._spaces, self.domains, strict=True)):
             own, start = columns[:, start : start + len(domain.low)], start + len(domain.low)
@@ -136,6 +136,10 @@ class Layout:
                 columns.append(newest)
                 history.append(older)
         return State(cells, np.concatenate(columns, axis=1), np.concatenate(history, axis=1), familiar)
+
+    @cached_property
+    def _is_plain_vector(self) -> bool:
+        return self.parts == [None] and isinstance(self.space, gym.spaces.Box) and len(self.space.shape) == 1
 
     @cached_property
     def _spaces(self) -> list[Any]:

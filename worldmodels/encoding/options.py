@@ -12,6 +12,7 @@ from worldmodels.encoding.columns import FEW, Domain
 
 MAX_OPTIONS = 4096  # `FEW`, for a column whose space says that it is categorical
 _MAX_STEPS = 32
+_REACH = 2.0  # times the longest move in the data
 _ATOM_SHARE, _ATOM_COUNT, _MAX_ATOMS = 0.02, 5, 8
 
 
@@ -23,6 +24,7 @@ class Options:
     free: bool
     steps: np.ndarray
     values: np.ndarray
+    reach: float | None = None  # the farthest that a real column may jump to a set value
 
     def __len__(self) -> int:
         return self.free + len(self.steps) + len(self.values)
@@ -33,13 +35,15 @@ class Options:
         return amounts + relative * now
 
     def allowed(self, now: Tensor, low: float, high: float) -> Tensor:
-        """(n, options): those that stay in the space, with one option for each landing."""
+        """(n, options): those that stay in the space and within reach, with one option for each landing."""
         landings = self.landings(now)
         allowed = ~((landings < low) | (landings > high))
         first_value = len(self) - len(self.values)
         if len(self.steps) and len(self.values):
             steps, values = landings[:, self.free : first_value], landings[:, first_value:]
             allowed = torch.cat([allowed[:, :first_value], ~(values[:, :, None] == steps[:, None]).any(dim=2)], dim=1)
+        if self.reach is not None:
+            allowed = allowed & ~((landings - now).abs() > self.reach)
         return allowed | ~allowed.any(dim=1, keepdim=True)
 
     @cached_property
@@ -70,7 +74,9 @@ def find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain:
     often = max(_ATOM_COUNT, _ATOM_SHARE * len(after))
     common = np.argsort(-counts, kind="stable")[:_MAX_ATOMS]
     atoms = np.union1d(values[common[counts[common] >= often]], np.intersect1d(values, [domain.low, domain.high]))
-    return Options(True, stays[: int((~moved).sum() >= often)], atoms)
+    # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.
+    reach = _REACH * float(np.abs(after - now).max()) if now is not None and len(atoms) else None
+    return Options(True, stays[: int((~moved).sum() >= often)], atoms, reach)
 
 
 def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> Options | None:

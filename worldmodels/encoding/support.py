@@ -7,13 +7,15 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from worldmodels.data.container import record
-from worldmodels.encoding.columns import spread
+from worldmodels.encoding.columns import rescaled, spread
 
 _LANDMARKS, _SAMPLE = 48, 50_000
 _MARGIN = 0.5  # how far past the range seen a column may go, as a share of that range
 _SLACK = 4.0  # the radius, over the farthest that any data point is from a landmark; tails can be heavy
+_WALL = 1e12
 _LEAST_RADIUS = 1.5  # standard deviations
 
 
@@ -47,19 +49,18 @@ class Support:
         return cls(low - margin, high + margin, scale, sample[np.unique(picked)] * scale, radius)
 
     def contains(self, points: Tensor) -> Tensor:
-        middle, reach, stretch, landmarks, offsets = self._tensors
-        scaled = ((points - middle) / reach).float().T  # from -1 to 1 inside the ranges; columns first reduce faster
-        # |point - landmark|² <= radius², with the square multiplied out so that one product tests every landmark.
-        near = stretch @ scaled.square() <= torch.addmm(offsets, landmarks, scaled).amax(dim=0)
-        return near & (scaled.abs().amax(dim=0) <= 1)
+        middle, factor, stretch, landmarks, offsets = self._tensors
+        scaled = rescaled(points, middle, factor).float()  # from -1 to 1 inside the ranges
+        inside = F.leaky_relu(1 - scaled * scaled, _WALL)  # outside a range, this puts every landmark out of reach
+        # radius² - |point - landmark|², with the square multiplied out so that two products test every landmark.
+        room = torch.addmm(torch.addmm(offsets, landmarks, scaled.T), stretch, inside.T)
+        return room.amax(dim=0) >= 0
 
     @cached_property
     def _tensors(self) -> list[Tensor]:
         middle = (self.low + self.high) / 2
         landmarks, stretch = (self.landmarks - middle) / self.scale, (self.high - middle) / self.scale
-        single = (stretch**2, 2 * landmarks * stretch, self.radius**2 - np.square(landmarks).sum(axis=1, keepdims=True))
-        return [
-            torch.tensor(middle),
-            torch.tensor(self.high - middle),
-            *(torch.tensor(part).float() for part in single),
-        ]
+        offsets = self.radius**2 - (landmarks**2 + stretch**2).sum(axis=1, keepdims=True)
+        single = np.tile(stretch**2, (len(landmarks), 1)), 2 * landmarks * stretch, offsets
+        double = middle, 1 / (self.high - middle)
+        return [*map(torch.tensor, double), *(torch.tensor(part).float() for part in single)]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 Rows = Any  # a tensor of indices, or SAME
 _LEAST_LOG_SCALE, _MOST_LOG_SCALE = math.log(1e-4), math.log(5.0)
+_LEAST_WAIT = 1e-10  # a wait of exactly 0 would let an option with no odds at all win its race
 SAME = slice(None)  # every node stays where it is; indexing by this costs nothing, also in an exported graph
 
 
@@ -20,7 +21,7 @@ class Mixture(NamedTuple):
     """Diagonal Gaussians, kept as the network's raw outputs so that a draw works out only the component it picks."""
 
     logits: Tensor  # [N, components]
-    shapes: Tensor  # [N, components, 2 * reals]: offsets, then unbounded spreads
+    shapes: Tensor  # [N, components * 2 * reals]: each component's offsets, then the logits of its spreads
     drift: Tensor  # [N, reals], shared by all components
 
     @property
@@ -29,18 +30,21 @@ class Mixture(NamedTuple):
 
     def gaussians(self) -> tuple[Tensor, Tensor]:
         """The means and log-spreads, [N, components, reals] each."""
-        return _gaussian(self.shapes, self.drift[:, None])
+        return _gaussian(self.shapes.reshape(-1, *self._sizes), self.drift[:, None])
 
     def draw(self, component: Tensor, noise: Tensor) -> Tensor:
-        components, size = map(int, self.shapes.shape[1:])
-        picked = self.shapes.reshape(-1, size)[torch.arange(0, component.shape[0] * components, components) + component]
-        mean, log_scale = _gaussian(picked, self.drift)
+        places = torch.tensor(np.arange(math.prod(self._sizes)).reshape(self._sizes), device=component.device)
+        mean, log_scale = _gaussian(self.shapes.gather(1, places[component]), self.drift)
         return mean + log_scale.exp() * noise
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        return int(self.logits.shape[1]), 2 * int(self.drift.shape[1])
 
 
 def _gaussian(shapes: Tensor, drift: Tensor) -> tuple[Tensor, Tensor]:
     offset, spread = shapes.split([int(drift.shape[-1])] * 2, dim=-1)
-    return offset + drift, _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * torch.sigmoid(0.4 * spread)
+    return offset + drift, _LEAST_LOG_SCALE + (_MOST_LOG_SCALE - _LEAST_LOG_SCALE) * spread.sigmoid()
 
 
 class Chooser(Protocol):
@@ -85,17 +89,22 @@ class GivenNoise:
     """One draw a row from noise that is passed in, with no branching on values, so that it can be exported."""
 
     def __init__(self, waits: Tensor, normal: Tensor) -> None:
-        self.log_waits, self.normal = waits.log(), normal  # standard exponential and normal, [rows, enough]
+        """Standard exponential and standard normal noise, [rows, enough]."""
+        self.log_waits, self.normal = (waits + _LEAST_WAIT).log(), normal
         self.waits_used = self.normals_used = 0
 
     def __call__(self, logits: Tensor) -> tuple[Rows, Tensor]:
         # In a race of exponential clocks with the odds as rates, each option rings first with exactly its own odds.
         start, self.waits_used = self.waits_used, self.waits_used + int(logits.shape[1])
-        return SAME, (logits - self.log_waits[:, start : self.waits_used]).argmax(dim=1)
+        return SAME, (logits - _part(self.log_waits, start, self.waits_used)).argmax(dim=1)
 
     def reals(self, mixture: Mixture) -> tuple[Rows, Tensor]:
         start, self.normals_used = self.normals_used, self.normals_used + int(mixture.drift.shape[1])
-        return SAME, mixture.draw(self(mixture.logits)[1], self.normal[:, start : self.normals_used])
+        return SAME, mixture.draw(self(mixture.logits)[1], _part(self.normal, start, self.normals_used))
+
+
+def _part(noise: Tensor, start: int, stop: int) -> Tensor:
+    return noise if stop - start == int(noise.shape[1]) else noise[:, start:stop]
 
 
 class TooManyOutcomes(Exception):

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,9 @@ from worldmodels.models.step import Step
 
 _ROWS_A_PASS = 2048  # keeps the activations in cache
 _MOST_CHOICES = 32
-_LEAST_WAIT = np.float32(1e-10)
+_KEPT_CALLS, _KEPT_BYTES = 64, 32 << 20
+_SINGLE = np.dtype(np.float32)
+_INPUTS, _OUTPUTS = ["inputs", "waits", "normal"], ["columns", "payoff", "known"]
 
 
 def can_export(encoding: Encoding) -> bool:
@@ -28,31 +32,28 @@ def can_export(encoding: Encoding) -> bool:
 
 
 class _Flat(nn.Module):
-    """(inputs, noise) to one matrix: the next columns, then terminated, reward and known."""
+    """(inputs, noise) to the next columns, the payoff and `known`."""
 
     def __init__(self, step: Step) -> None:
         super().__init__()
         self.step = step
         self.used = (0, 0)
 
-    def forward(self, inputs: Tensor, waits: Tensor, normal: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, waits: Tensor, normal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         encoding, noise = self.step.encoding, GivenNoise(waits, normal)
         condition = encoding.condition(inputs[:, :0], inputs)
         drawn = self.step(condition, inputs, noise)
         self.used = noise.waits_used, noise.normals_used
-        return torch.cat([drawn.columns, drawn.payoff, encoding.known(condition, inputs)[:, None].double()], dim=1)
+        return drawn.columns, drawn.payoff, encoding.known(condition, inputs)
 
 
 class ExportedStep:
     def __init__(self, step: Step) -> None:
-        import onnxruntime
-
         self.layout, flat = step.encoding.layout, _Flat(step).eval()
         inputs, plenty = torch.tensor(step.encoding.readings.centre).repeat(3, 1), torch.ones(3, 1 << 16)
-        flat(inputs, plenty, plenty)  # to count the noise that a step takes
-        self.waits, self.normals = flat.used
-        names, graph = ["inputs", "waits", "normal"], io.BytesIO()
-        example = (inputs, plenty[:, : self.waits], plenty[:, : self.normals])
+        outputs = flat(inputs, plenty, plenty)  # to count the noise that a step takes
+        example = (inputs, *(plenty[:, :used] for used in flat.used))
+        graph = io.BytesIO()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # The tracing exporter takes a fraction of a second. The newer one takes several, before the first step.
@@ -61,30 +62,58 @@ class ExportedStep:
                 example,
                 graph,  # type: ignore[arg-type]
                 dynamo=False,
-                input_names=names,
-                dynamic_axes={n: [0] for n in names},
+                input_names=_INPUTS,
+                output_names=_OUTPUTS,
+                dynamic_axes={name: {0: "rows"} for name in (*_INPUTS, *_OUTPUTS)},
             )
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self.session = onnxruntime.InferenceSession(graph.getvalue(), options, ["CPUExecutionProvider"])
-        self.needs = {value.name for value in self.session.get_inputs()}
-        self.output = [self.session.get_outputs()[0].name]
+        general, for_one = _session(graph.getvalue()), _session(graph.getvalue(), rows=1)
+        examples = [tensor.numpy() for tensor in (*example, *outputs)]
+        kept = min(_KEPT_CALLS, 1 + _KEPT_BYTES // (_ROWS_A_PASS * batches.row_bytes(tuple(examples))))
+        self._call = lru_cache(kept)(lambda thread, rows: _Call(for_one if rows == 1 else general, examples, rows))
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
-        inputs = batches.as_matrix((obs, action))
-        if len(inputs) <= _ROWS_A_PASS:
-            result = self._run(inputs, rng)
-        else:
-            starts = range(0, len(inputs), _ROWS_A_PASS)
-            result = np.concatenate([self._run(inputs[start : start + _ROWS_A_PASS], rng) for start in starts])
-        return Outcome(self.layout.write(result), result[:, -2].copy(), result[:, -3] > 0, result[:, -1] > 0)
+        given = batches.leaves(obs) + batches.leaves(action)
+        rows = len(given[0])
+        if rows > _ROWS_A_PASS:
+            parts = (slice(start, start + _ROWS_A_PASS) for start in range(0, rows, _ROWS_A_PASS))
+            return Outcome(*batches.concatenate(self.sample(*batches.take((obs, action), p), rng) for p in parts))
+        call = self._call(get_ident(), rows)
+        call.run(given, rng)
+        return Outcome(self.layout.write(call.columns), call.reward.copy(), call.ends.astype(bool), call.known.copy())
 
-    def _run(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        feed: dict[str, Any] = {"inputs": inputs}
-        if "waits" in self.needs:
-            # A wait of exactly 0 would let an option with no odds at all win its race.
-            feed["waits"] = np.maximum(rng.standard_exponential((len(inputs), self.waits), np.float32), _LEAST_WAIT)
-        if "normal" in self.needs:
-            feed["normal"] = rng.standard_normal((len(inputs), self.normals), np.float32)
-        result: np.ndarray = self.session.run(self.output, feed)[0]
-        return result
+
+def _session(graph: bytes, rows: int | None = None) -> Any:
+    """Knowing the number of `rows` spares the runtime some work in each layer."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level, options.enable_mem_reuse = 1, 3, rows is None
+    if rows is not None:
+        options.add_free_dimension_override_by_name("rows", rows)
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+class _Call:
+    """Arrays for one thread and one number of rows, handed to the runtime once: that costs as much as ten layers."""
+
+    def __init__(self, session: Any, examples: list[np.ndarray], rows: int) -> None:
+        arrays = [np.zeros((rows, *example.shape[1:]), example.dtype) for example in examples]
+        self.inputs, self.waits, self.normal, self.columns, payoff, self.known = arrays
+        self.ends, self.reward = payoff.T
+        self.slots: list[np.ndarray] = []
+        self.session, self.binding = session, session.io_binding()
+        needed = {value.name for value in session.get_inputs()}  # a world may have no use for one kind of noise
+        for name, array in zip((*_INPUTS, *_OUTPUTS), arrays, strict=True):
+            if name in needed or name in _OUTPUTS:
+                bind = self.binding.bind_input if name in needed else self.binding.bind_output
+                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+
+    def run(self, given: list[np.ndarray], rng: np.random.Generator) -> None:
+        if not self.slots:
+            parts = np.split(self.inputs, np.cumsum([array[0].size for array in given])[:-1], axis=1)
+            self.slots = [part.reshape(array.shape, copy=False) for part, array in zip(parts, given, strict=True)]
+        for index, array in enumerate(given):
+            self.slots[index][...] = array
+        rng.standard_exponential(dtype=_SINGLE, out=self.waits)
+        rng.standard_normal(dtype=_SINGLE, out=self.normal)
+        self.session.run_with_iobinding(self.binding)

@@ -18,6 +18,7 @@ from worldmodels.models.layers import Reader, SiteFinder, SiteReader, Sites, Tab
 
 _FORBIDDEN = -1e4  # a logit whose odds are exactly 0 and whose gradients stay finite
 _ODDS_GAIN = 5.0  # odds must move faster than means, or a critic drags a component across the gap between two modes
+_SPREAD_GAIN = 0.4
 
 
 class Context(NamedTuple):
@@ -112,6 +113,8 @@ class MoveChooser(nn.Module):
 
 
 class Generator(nn.Module):
+    gains: Tensor
+
     def __init__(self, signature: Signature, *, width: int, depth: int, components: int) -> None:
         super().__init__()
         self.changes, self.cells = signature.changes, signature.cells if signature.moves else 0
@@ -126,6 +129,8 @@ class Generator(nn.Module):
             self.odds, self.shapes = nn.Linear(width, components), nn.Linear(width, components * 2 * self.reals)
             self.shortcut = nn.Linear(signature.numbers, self.reals, bias=False)
             nn.init.zeros_(self.shortcut.weight)
+            gains = torch.tensor([1.0, _SPREAD_GAIN]).repeat_interleave(self.reals).repeat(components)
+            self.register_buffer("gains", gains, persistent=False)
             with torch.no_grad():  # components that start apart and narrow can settle on different modes
                 places = (torch.rand(components, self.reals).argsort(dim=0) - (components - 1) / 2) * 3.5 / components
                 self.shapes.bias[:] = torch.cat([places, torch.full_like(places, 1.75)], dim=1).flatten()
@@ -194,5 +199,10 @@ class Generator(nn.Module):
         if not self.reals:
             return None
         features = self.body(hidden)
-        shapes = self.shapes(features).reshape(-1, self.components, 2 * self.reals)
-        return Mixture(self.odds(features) * _ODDS_GAIN, shapes, context.drift[rows])
+        odds, shapes = _amplified(self.odds, _ODDS_GAIN, features), _amplified(self.shapes, self.gains, features)
+        return Mixture(odds, shapes, context.drift[rows])
+
+
+def _amplified(layer: nn.Linear, gain: Tensor | float, features: Tensor) -> Tensor:
+    """layer(features) * gain. On the weights, the gain is a constant that an exported step pays nothing for."""
+    return torch.addmm(layer.bias * gain, features, layer.weight.T * gain)

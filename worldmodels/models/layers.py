@@ -1,6 +1,7 @@
 """The layers that read a `Condition`, shared by generators and critics."""
 
-from typing import NamedTuple
+from functools import reduce
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -63,9 +64,11 @@ class Reader(nn.Module):
         self.cells = Table(signature.cells, signature.tiles, width, doubt) if signature.cells else None
 
     def forward(self, condition: Condition) -> Tensor:
-        hidden: Tensor = self.numbers(condition.numbers)
-        for table, tokens in zip(self.tokens, condition.tokens, strict=True):
-            hidden = hidden + table.lookup(tokens)  # type: ignore[operator]
+        # The bias rides on the first table, and their sum on the product, which spares an exported step two additions.
+        vectors = [table.weight[0] for table in cast(list[Table], self.tokens)]
+        vectors[:1] = [first + self.numbers.bias for first in vectors[:1]]
+        found = list(map(F.embedding, condition.tokens, vectors)) or [self.numbers.bias]
+        hidden = torch.addmm(reduce(torch.add, found), condition.numbers, self.numbers.weight.T)
         return hidden if self.cells is None else hidden + self.cells(one_hot(condition.cells.long(), self.tiles))
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from worldmodels.encoding.encoding import Choices, Condition, Encoding
 from worldmodels.models import losses
@@ -15,7 +16,7 @@ from worldmodels.models.critic import Critic, Proposal, propose
 from worldmodels.models.generator import Generator
 from worldmodels.models.objectives import Adversarial, Likelihood, SquaredError
 from worldmodels.models.paper import PaperCritic, PaperGenerator, PixelRows
-from worldmodels.models.training import Descent, Examples, Objective, train
+from worldmodels.models.training import Descent, Examples, Objective, take, train
 
 _WHOLE_BATCH = 1024  # data with no more distinct rows than this is trained on all at once
 _SITES_A_BATCH = 4096
@@ -138,14 +139,18 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
 
 
 def _fix_linear_part(generator: Generator, examples: Examples) -> None:
-    """Solve it by least squares. With many columns, a network overfits its episodes before it has found that much."""
+    """Solve it by least squares, which carries much further past the data than what a network settles on."""
     if not generator.shortcut.weight.any():  # a continued model has its own
         rows = examples.train.nonzero()[:, 0]
-        rows = rows[:: len(rows) // 100_000 + 1]
-        inputs, reals = examples.rows[0].numbers[rows].double(), examples.rows[1].reals[rows].double()
-        ridge = 1e-3 * len(rows) * torch.eye(inputs.shape[1], device=inputs.device)
+        condition, choices = take(examples.rows, rows[:: len(rows) // 50_000 + 1])
+        inputs, reals = F.pad(condition.numbers, (0, 1), value=1.0).double(), choices.reals.double()
+        ridge = 1e-3 * len(inputs) * torch.eye(inputs.shape[1], device=inputs.device)
+        solver = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T)
+        slopes, present = solver @ reals, generator.changes.masked(torch.ones_like(reals), choices.picks) > 0
+        for _ in range(0 if present.all() else 10):  # where a set value took a real's place, let the fit stand in
+            slopes = solver @ torch.where(present, reals, inputs @ slopes)
         with torch.no_grad():
-            generator.shortcut.weight[:] = torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ reals).T
+            generator.shortcut.weight[:] = slopes[:-1].T
     generator.shortcut.requires_grad_(False)
 
 

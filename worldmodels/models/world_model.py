@@ -60,11 +60,11 @@ class WorldModel:
 
     def sample_unchecked(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
         """`sample`, for batches that are known to have their spaces' structure, dtypes and values."""
-        next_obs, reward, terminated, known = self.dynamics.sample(obs, action, rng)
+        next_obs, reward, terminated, known = outcome = self.dynamics.sample(obs, action, rng)
         if self.reward_fn is not None:
-            reward = _per_row(self.reward_fn, "reward_fn", (obs, action, next_obs)).astype(np.float64)
+            reward[:] = _per_row(self.reward_fn, "reward_fn", (obs, action, next_obs))
         if self.termination_fn is not None:
-            terminated = _per_row(self.termination_fn, "termination_fn", (obs, action, next_obs)).astype(bool)
+            terminated[:] = _per_row(self.termination_fn, "termination_fn", (obs, action, next_obs))
         if self.unknown != "flag" and np.count_nonzero(known) < len(known):
             if self.unknown == "raise":
                 row = int(known.argmin())
@@ -74,11 +74,11 @@ class WorldModel:
                 )
             batches.put(next_obs, ~known, batches.take(obs, ~known))
             reward[~known], terminated[~known] = min(self._lowest_reward, 0.0), self._lowest_reward >= 0
-        return Outcome(next_obs, reward, terminated, known)
+        return outcome
 
     def sample_starts(self, count: int, rng: np.random.Generator) -> Batch:
         """Observations that episodes began with, as often as they did."""
-        tickets = rng.integers(self._start_edges[-1], size=count)
+        tickets = rng.random(count)
         return batches.take(self.experience.starts, self._start_edges.searchsorted(tickets, side="right"))
 
     def sample_raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
@@ -135,7 +135,8 @@ class WorldModel:
 
     @cached_property
     def _start_edges(self) -> np.ndarray:
-        return self.experience.start_counts.cumsum()
+        edges: np.ndarray = self.experience.start_counts.cumsum() / self.experience.start_counts.sum()
+        return edges
 
     @cached_property
     def _lowest_reward(self) -> float:

@@ -14,6 +14,7 @@ from worldmodels.models.world_model import Outcome, WorldModel, as_model
 from worldmodels.simulation.pictures import is_picture, to_rgb
 
 RENDER_MODES = ["rgb_array"]
+_ONE = np.array(1)  # NumPy takes longer to convert a Python number than to add it
 RenderFunction = Callable[[Any], np.ndarray]
 StartFunction = Callable[[int, np.random.Generator], Batch]
 
@@ -41,6 +42,7 @@ class Stepper:
         self.render_modes = RENDER_MODES if render_fn or is_picture(self.model.observation_space) else []
         self.count, self.render_fn, self.start_fn = count, render_fn, start_fn
         self.time_limit = None if max_episode_steps == -1 else max_episode_steps or self.model.time_limit
+        self._limit = np.array(self.time_limit or np.iinfo(np.int64).max)
         self.obs: Batch = None
         self.elapsed = np.zeros(count, np.int64)
 
@@ -48,7 +50,7 @@ class Stepper:
         """Begin new episodes in the masked `rows`, or in all: from the one observation `start`, or as the data did."""
         if rows is not None and self.obs is None:
             raise gym.error.ResetNeeded("Some copies have no state yet. Call reset() without a mask first.")
-        count, space = self.count if rows is None else int(rows.sum()), self.model.observation_space
+        count, space = self.count if rows is None else int(np.count_nonzero(rows)), self.model.observation_space
         if start is None:
             obs = (self.start_fn or self.model.sample_starts)(count, rng)
         else:
@@ -71,13 +73,13 @@ class Stepper:
         if rows is None:
             outcome = self.model.sample_unchecked(self.obs, action, rng)
             self.obs = batches.copy(outcome.next_obs)
-            self.elapsed += 1
+            self.elapsed += _ONE
         else:
-            outcome = self.model.sample_unchecked(*batches.take((self.obs, action), rows), rng)
+            outcome = self.model.sample_unchecked(batches.take(self.obs, rows), batches.take(action, rows), rng)
             batches.put(self.obs, rows, outcome.next_obs)
             self.elapsed += rows
         elapsed = self.elapsed if rows is None else self.elapsed[rows]
-        return outcome, elapsed >= (self.time_limit or np.inf)
+        return outcome, elapsed >= self._limit
 
     def render(self, row: int) -> np.ndarray:
         if self.obs is None:

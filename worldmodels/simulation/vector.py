@@ -39,7 +39,7 @@ class LearnedTransitionVectorEnv(VectorEnv):
         self.single_action_space = copy.deepcopy(self.model.action_space)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._ended = np.zeros(num_envs, bool)
+        self._ended, self._all = np.zeros(num_envs, bool), np.ones(num_envs, bool)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -50,14 +50,14 @@ class LearnedTransitionVectorEnv(VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         stepper, waiting = self._stepper, self._ended
-        if not waiting.any():
+        if not (idle := np.count_nonzero(waiting)):
             (obs, reward, terminated, known), truncated = stepper.step(actions, self.np_random)
         elif self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("Some copies have ended. Call reset(options={'reset_mask': terminated | truncated}).")
         else:
-            reward, known = np.zeros(self.num_envs), np.ones(self.num_envs, bool)
-            terminated, truncated = np.zeros((2, self.num_envs), bool)
-            if not waiting.all():
+            reward, terminated, truncated = np.zeros(self.num_envs), ~self._all, ~self._all
+            known = self._all.copy()
+            if idle < self.num_envs:
                 live = ~waiting
                 (_, reward[live], terminated[live], known[live]), truncated[live] = stepper.step(
                     actions, self.np_random, live
@@ -65,7 +65,7 @@ class LearnedTransitionVectorEnv(VectorEnv):
             stepper.reset(self.np_random, waiting)
             obs = batches.copy(stepper.obs)
         ended = terminated | truncated
-        info: dict[str, Any] = {"known": known, "_known": np.ones(self.num_envs, bool)}
+        info: dict[str, Any] = {"known": known, "_known": self._all.copy()}
         if self.autoreset_mode is not AutoresetMode.SAME_STEP:
             self._ended = ended
         elif ended.any():
