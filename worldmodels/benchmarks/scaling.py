@@ -1,7 +1,6 @@
 """How the time and peak memory of each stage grow with ten times the data."""
 
 import multiprocessing
-import resource
 import sys
 import tempfile
 from collections.abc import Callable
@@ -25,6 +24,8 @@ def peak_gigabytes() -> float:
     """This process's peak memory. Linux's `ru_maxrss` starts from the parent's, so its own count is read there."""
     if sys.platform == "linux":
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    import resource  # not on Windows, where the other benchmarks must still run
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
@@ -49,8 +50,13 @@ def _saving(rows: int, folder: Path) -> Work:
     return lambda: data.save(folder / "data")
 
 
-def _loading(rows: int, folder: Path) -> Work:
+def _save_walk(rows: int, folder: Path) -> None:
     _saving(rows, folder)()
+
+
+def _loading(rows: int, folder: Path) -> Work:
+    # Memory freed by a set-up in this process would be reused by the small size only, and flatter it.
+    _in_a_fresh_process(_save_walk, rows, folder)
     return lambda: Transitions.load(folder / "data")
 
 
@@ -86,8 +92,7 @@ STAGES: dict[str, tuple[int, Callable[[int, Path], Work]]] = {
 def growth(stage: str, seed: int) -> Result:
     """Each size runs in a fresh process, whose peak includes the libraries and the set-up."""
     rows = STAGES[stage][0]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        (short, small), (long, large) = pool.map(_measure, [stage] * 2, [rows, 10 * rows])
+    (short, small), (long, large) = (_in_a_fresh_process(_measure, stage, size) for size in (rows, 10 * rows))
     return {
         "rows": 10 * rows,
         "time (s)": long,
@@ -95,6 +100,11 @@ def growth(stage: str, seed: int) -> Result:
         "time, times a tenth's": long / short,
         "peak, times a tenth's": large / small,
     }
+
+
+def _in_a_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def _measure(stage: str, rows: int) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The spaces that can be modelled, and the checks that a batch belongs to one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_VALUES_A_PASS = 1 << 16
 
 
 def leaf_spaces(space: spaces.Space, name: str = "obs") -> dict[str, Any]:
@@ -118,25 +119,33 @@ def _as_array(space: Any, batch: Any, name: str, bounded: bool) -> np.ndarray:
             f"{name} does not have the shape of {space}: each must be {space.shape} and a batch has one axis more, "
             f"but the batch is {array.shape}."
         )
-    values = array[:1] if array.strides[0] == 0 else array
-    if array.dtype.kind == "f" and not np.isfinite(values).all():
-        row = _first_row(~np.isfinite(values))
+    if array.dtype.kind == "f" and (row := _first_row(lambda part: ~np.isfinite(part), array)) is not None:
         raise ValueError(f"{name} holds a NaN or an infinity in row {row}. Remove or replace it at its source.")
     cast = array.astype(space.dtype, copy=False)
-    rounded = cast is not array and cast.dtype.kind != "f" and (cast != array).any()
-    if rounded or bounded or not isinstance(space, spaces.Box):
+    row = _first_row(np.not_equal, cast, array) if cast is not array and cast.dtype.kind != "f" else None
+    if row is None and (bounded or not isinstance(space, spaces.Box)):
         low, high = bounds(space)
-        outside = (cast != array) if rounded else (cast < low) | (cast > high)
-        if outside.any():
-            raise ValueError(
-                f"{name} {_brief(array[_first_row(outside)].tolist())} is outside {space}. "
-                "Pass a value that the space contains, or correct the space."
-            )
+        row = _first_row(lambda part: (part < low) | (part > high), cast)
+    if row is not None:
+        raise ValueError(
+            f"{name} {_brief(array[row].tolist())} is outside {space}. "
+            "Pass a value that the space contains, or correct the space."
+        )
     return cast
 
 
-def _first_row(flags: np.ndarray) -> int:
-    return int(batches.flat(flags).any(axis=1).argmax())
+def _first_row(flags_of: Callable[..., np.ndarray], *arrays: np.ndarray) -> int | None:
+    """The first row in which anything is flagged. A long array goes in parts, so that the flags stay in cache."""
+    if len(arrays[0]) > 1 and arrays[-1].strides[0] == 0:  # one row, broadcast
+        return _first_row(flags_of, *(array[:1] for array in arrays))
+    if arrays[0].size <= _VALUES_A_PASS or len(arrays[0]) == 1:
+        flags = flags_of(*arrays)
+        return int(batches.flat(flags).any(axis=1).argmax()) if np.count_nonzero(flags) else None
+    half = len(arrays[0]) // 2
+    for start, stop in ((0, half), (half, None)):
+        if (row := _first_row(flags_of, *(array[start:stop] for array in arrays))) is not None:
+            return start + row
+    return None
 
 
 def _brief(value: Any) -> str:

@@ -12,6 +12,8 @@ from typing import Any
 
 _BLANKS = "('', 'nan', 'na', 'n/a', '#n/a', 'null', '<na>')"
 _MOST_TITLE_ROWS = 50
+# DuckDB's lenient mode would read these two, but it also drops a row's surplus cells without a word.
+_LINES_HINT = "Every row needs as many cells as the header: no line of only spaces, and no mix of LF and CRLF."
 _DECIMAL_HINT = "With decimal commas, pass separator=';' and decimal=',' (--separator, --decimal)."
 
 
@@ -84,8 +86,8 @@ class TableFile:
         except self._error as error:
             cause = " ".join(str(error).split("Possible")[0].split())[:300]
             raise ValueError(
-                f"Cannot read {self.path} as a table ({cause}). It must be Parquet, or UTF-8 CSV, TSV or JSON Lines "
-                f"with even rows and one kind of line end. {_DECIMAL_HINT}"
+                f"Cannot read {self.path} as a table ({cause}). It must be Parquet, or UTF-8 CSV, TSV or JSON Lines. "
+                f"{_LINES_HINT} {_DECIMAL_HINT}"
             ) from error
 
     def _take_header(self, wanted: Sequence[str]) -> list[str]:
@@ -107,7 +109,7 @@ class TableFile:
         if not matches:
             listed = ", ".join(repr(column[:60]) for column in columns[:50])
             misread = len(columns) == 1 or any(re.search(r"[;\t]|^[-\d.]+$", column) for column in columns)
-            hint = f" The header may be missing, the rows uneven, or the separator misread. {_DECIMAL_HINT}"
+            hint = f" The header may be missing, or the separator misread. {_LINES_HINT} {_DECIMAL_HINT}"
             raise ValueError(f"{self.path} has no column {name!r}. Found: {listed}.{hint * misread}")
         return matches[0]
 

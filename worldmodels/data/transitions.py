@@ -65,7 +65,7 @@ class Transitions:
     def __post_init__(self) -> None:
         leaf_spaces(self.observation_space)
         leaf_spaces(self.action_space, "action")
-        flag, number = gym.spaces.Box(0, 1, (), np.uint8), gym.spaces.Box(-np.inf, np.inf, (), np.float64)
+        flag, number = gym.spaces.Box(0, 1, (), np.bool_), gym.spaces.Box(-np.inf, np.inf, (), np.float64)
         checked = {
             # Real envs do overstep their Box now and then, and those rows are still the truth.
             "obs": as_batch(self.observation_space, self.obs, "obs", bounded=False),
@@ -75,7 +75,7 @@ class Transitions:
             "episode": np.asarray(self.episode, np.int64),
         }
         for name in ("terminated", "truncated", "is_start"):
-            checked[name] = as_batch(flag, getattr(self, name), name).view(bool)
+            checked[name] = as_batch(flag, getattr(self, name), name)
         lengths = {(name, len(leaf)) for name, batch in checked.items() for leaf in batches.leaves(batch)}
         if len({length for _, length in lengths}) > 1:
             raise ValueError(f"Every field needs one row a transition, but the lengths are {sorted(lengths)}.")

@@ -12,7 +12,7 @@ from worldmodels.encoding.columns import FEW, Domain
 
 MAX_OPTIONS = 4096  # `FEW`, for a column whose space says that it is categorical
 _MAX_STEPS = 32
-_REACH = 2.0  # times the longest move in the data
+_REACH = 2.0  # times the longest such jump in the data
 _ATOM_SHARE, _ATOM_COUNT, _MAX_ATOMS = 0.02, 5, 8
 
 
@@ -42,7 +42,7 @@ class Options:
         if len(self.steps) and len(self.values):
             steps, values = landings[:, self.free : first_value], landings[:, first_value:]
             allowed = torch.cat([allowed[:, :first_value], ~(values[:, :, None] == steps[:, None]).any(dim=2)], dim=1)
-        if self.reach is not None:
+        if self.reach is not None and len(self.values):
             allowed = allowed & ~((landings - now).abs() > self.reach)
         return allowed | ~allowed.any(dim=1, keepdim=True)
 
@@ -73,9 +73,10 @@ def find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain:
     # A real column, but values that recur exactly (a bound, a rest, a crash penalty) must come back exactly.
     often = max(_ATOM_COUNT, _ATOM_SHARE * len(after))
     common = np.argsort(-counts, kind="stable")[:_MAX_ATOMS]
-    atoms = np.union1d(values[common[counts[common] >= often]], np.intersect1d(values, [domain.low, domain.high]))
+    on_bound = np.isin(values, [domain.low, domain.high]) & (counts >= _ATOM_COUNT)
+    atoms = np.union1d(values[common[counts[common] >= often]], values[on_bound])
     # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.
-    reach = _REACH * float(np.abs(after - now).max()) if now is not None and len(atoms) else None
+    reach = None if now is None else _REACH * float(np.abs(after - now)[np.isin(after, atoms)].max(initial=0))
     return Options(True, stays[: int((~moved).sum() >= often)], atoms, reach)
 
 
