@@ -10,13 +10,12 @@ from worldmodels.evaluation.rollouts import save_rollouts, side_by_side
 
 
 def main(video=None, **fit_options) -> None:
-    video = video or simulated_footage()
-    data = wm.read_video(video)
+    data = wm.read_video(video or simulated_footage())
     print(data)
 
     model = wm.fit(data, "density", seed=0, **fit_options)
     replay = gym.make("SGANMarble-v0", video=video)
-    save_rollouts(side_by_side(model, replay), model, "passes.gif")
+    save_rollouts(side_by_side(model, replay), model, "passes.gif", simulated=video is None)
     print("Saved passes.gif: one filmed pass, and three imagined from its start.")
 
 

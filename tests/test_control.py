@@ -128,3 +128,10 @@ def test_a_visited_start_function_is_used(gamble):
         1,
         1,
     ]
+
+
+def test_dynas_random_round_sees_several_starts_and_keeps_the_time_limit():
+    settings = QUICK | {"algorithm_options": {"learning_starts": 64}, "callback": lambda _: True}
+    result = wm.dyna(SAC, "Pendulum-v1", real_steps=800, **settings)
+    assert (np.bincount(result.data.episode).tolist(), result.model.time_limit) == ([40] * 5, 200)
+    assert result.rounds[0].real_return is None  # no episode ran its course

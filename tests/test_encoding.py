@@ -8,13 +8,14 @@ import worldmodels as wm
 from worldmodels.benchmarks.worlds import PaintedGrid
 from worldmodels.encoding.camera import CameraConfig
 from worldmodels.encoding.encoding import Encoding, Steps
+from worldmodels.encoding.interruption import Interruption
 from worldmodels.encoding.layout import Layout
 
 SLIP = (0.7, 0.1, 0.1, 0.1)
 
 
 def encode(data):
-    layout = Layout.fit(data, None, CameraConfig(4, 1, 0, False))
+    layout = Layout.fit(data, None, CameraConfig(4, 1, 0, False, Interruption()))
     return Encoding.fit(Steps.read(data, layout), layout, data.action_space, None)
 
 
@@ -102,3 +103,23 @@ def test_what_a_network_sees_does_not_depend_on_units():
         reals = encoding.choices(now, inputs, encoding.layout.read(scaled.next_obs))[0].reals
         seen.append((condition.numbers, reals, encoding.known(condition, inputs)))
     torch.testing.assert_close(*seen)
+
+
+def test_a_bound_is_reached_only_from_nearby_and_only_if_it_recurs():
+    obs = rng().uniform(-1, 0.5, (500, 2))
+    next_obs = (obs + rng(1).uniform(-0.1, 0.1, obs.shape)).clip(-1, 1)
+    next_obs[:, 1] = np.r_[1.0, rng(2).uniform(-0.5, 0.5, 499)]
+    space = gym.spaces.Box(-1, 1, (2,), float)
+    changes = encode(wm.Transitions.from_arrays(obs=obs, next_obs=next_obs, observation_space=space)).changes
+    assert {column: options.values.tolist() for column, options in changes.options.items()} == {0: [-1]}
+    (allowed,) = changes.allowed(torch.tensor([[-0.95, 0.0], [0.95, 0.0]], dtype=torch.float64))
+    assert allowed.tolist() == [[True, True], [True, False]]
+
+
+def test_a_cell_that_differs_anywhere_is_unfamiliar_and_takes_the_nearest_tile():
+    data = wm.collect("SGANGrid2D-v0", 500, seed=0)
+    tiles, picture = encode(data).layout.tiles, np.zeros_like(data.obs[:1])
+    picture[0, :4, :4], picture[0, 0, 0], picture[0, 7, 7] = 1, 0, 0.1
+    tokens, exact = tiles.read(picture)
+    assert np.flatnonzero(~exact).tolist() == [0, 6]
+    assert np.flatnonzero(tiles.write(tokens)[0, ::4, ::4]).tolist() == [0]

@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium as gym
@@ -138,3 +139,27 @@ def test_bad_use_is_named(counter):
         env.render()
     with pytest.raises(ValueError, match=r"options\['obs'\]"):
         env.reset(options={"obs": [1, 2]})
+
+
+def test_threads_may_share_a_model(quick_model):
+    model = quick_model("CartPole-v1", "density")
+
+    def play(seed):
+        return rollout(wm.LearnedTransitionEnv(model), seed, steps=2000)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(tuple(pool.map(play, range(4))), tuple(map(play, range(4))))
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize("rows", [1, 7, 5000])
+def test_the_exported_step_agrees_with_torch(quick_model, env_id, rows):
+    dynamics, data = quick_model(env_id, "deterministic").dynamics, wm.collect(env_id, rows, seed=1)
+    obs = data.obs * np.where(np.arange(rows) % 3 == 2, 50, 1)[:, None].astype(np.float32)
+    exported, eager = (
+        dynamics.sample(obs, data.action, rng()),
+        dynamics._steps[0].sample(obs, data.action, np.arange(rows), rng()),
+    )
+    np.testing.assert_allclose(exported.next_obs, eager.next_obs, rtol=1e-4, atol=1e-4)
+    assert_same(exported.known, eager.known)
+    assert exported.known.all() == (rows == 1)

@@ -9,7 +9,7 @@ import torch
 from helpers import FAMILIES, assert_same, fit, rng, share
 
 import worldmodels as wm
-from worldmodels.models import losses, objectives
+from worldmodels.models import losses, neural_fit, objectives
 from worldmodels.models.world_model import UnknownStateError
 
 from_arrays = wm.Transitions.from_arrays
@@ -230,8 +230,26 @@ def test_bad_data_and_bad_batches(quick_model):
         model.log_prob([0], [0], [0])
 
 
-def test_many_columns_start_from_their_linear_part():
+def test_real_columns_start_from_their_linear_part():
     obs = rng().normal(size=(2000, 10))
     data = from_arrays(obs=obs, next_obs=obs @ rng(1).normal(size=(10, 10)))
     drawn = fit(data, "density", steps=100).sample(data.obs, data.action, rng()).next_obs
     assert np.square(drawn - data.next_obs).mean() < 0.05 * data.next_obs.var()
+
+
+def test_rows_that_stop_at_a_bound_do_not_bend_the_linear_part():
+    obs = rng().normal(size=(3000, 2)).clip(-3, 1)
+    next_obs = np.c_[(obs[:, 0] + 0.5 * obs[:, 1] + 0.5).clip(max=1), obs[:, 1]]
+    data = from_arrays(obs=obs, next_obs=next_obs, observation_space=gym.spaces.Box(-9, 1, (2,), float))
+    dynamics = fit(data, "density", steps=1).dynamics
+    slopes = dynamics.weights["members.0.shortcut.weight"][0] / dynamics.encoding.readings.scale
+    assert slopes[:2] * dynamics.encoding.changes.scale[0] == pytest.approx([0, 0.5], abs=0.02)
+
+
+def test_a_continued_fit_is_judged_on_rows_that_it_has_not_trained_on(monkeypatch):
+    masks, original = [], neural_fit._held_out
+    monkeypatch.setattr(neural_fit, "_held_out", lambda *given: masks.append(original(*given)) or masks[-1])
+    old, new = (wm.collect("Pendulum-v1", 200, seed=seed) for seed in (0, 1))
+    wm.fit(old + new, init=fit(old, steps=1), steps=1, seed=5, progress=False)
+    assert masks[0].any()
+    assert_same(masks[1][:200], masks[0])

@@ -251,3 +251,36 @@ def test_minari_by_id(public_data, monkeypatch):
     assert (data.truncated.sum(), data.terminated.sum()) == (25, 0)
     with pytest.raises(FileNotFoundError, match="minari download"):
         wm.read_minari("D4RL/absent-v0")
+
+
+def test_logs_read_apart_are_added_and_scored_by_their_labels(read):
+    names = {"obs": ["state", "level"], "action": "act"}
+    may = read("state,level,act\nnew,1,run\nworn,2,mend\nnew,1,\n", **names)
+    june = read("state,level,act\nbroken,4,scrap\nworn,3,run\nnew,3,\n", **names)
+    both = may + june
+    text = both.description
+    assert [tuple(text.name_obs(obs).values()) for obs in both.obs] == [
+        ("new", 1),
+        ("worn", 2),
+        ("broken", 4),
+        ("worn", 3),
+    ]
+    assert [text.name_action(action)["act"] for action in both.action] == ["run", "mend", "scrap", "run"]
+    assert (both.observation_space, both.action_space) == (
+        spaces.MultiDiscrete([3, 4], start=[0, 1]),
+        spaces.Discrete(3),
+    )
+    model = fit(both, "tabular")
+    assert wm.evaluate(model, june).energy.model == 0
+    assert fit(june, init=model).dynamics.count.tolist() == [1, 1, 2, 2]
+    with pytest.raises(ValueError, match=r"'state' of the held-out data holds 'broken'.*Add the two logs"):
+        wm.evaluate(fit(may, "tabular"), june)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(CLEAN.replace("\n", "\r\n", 2), "mix of LF and CRLF"), (CLEAN.replace("\n2", "\n  \n2", 1), "only spaces")],
+)
+def test_lines_that_cannot_be_read_safely_are_named(read, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(text, **COLUMNS)

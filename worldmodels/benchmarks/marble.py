@@ -150,7 +150,7 @@ def draw(models: dict[str, WorldModel], held_out: Transitions, out: Path) -> Non
         ax.set_ylabel(label, rotation=0, ha="right", va="center")
     save_figure(figure, out / "marble.png")
     episodes = [frames[..., None] for _, frames in strips[:4]]
-    save_rollouts(episodes, next(iter(models.values())), out / "marble.gif")
+    save_rollouts(episodes, next(iter(models.values())), out / "marble.gif", simulated=True)
 
 
 def _model_path(out: Path, clip: str, family: str, seed: int) -> Path:

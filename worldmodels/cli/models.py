@@ -176,11 +176,13 @@ def rollout(
 
     Pictures give rollout.gif, and anything else a plot, rollout.png.
     """
+    from worldmodels.data.collect import is_simulated_footage
     from worldmodels.evaluation.rollouts import default_suffix, save_rollouts, side_by_side
 
     world = wm.load_model(model)
     out = out or Path("rollout").with_suffix(default_suffix(world))
     options.claim(out, force, model, policy)
     with options.make_env(env_id, env_args) as env:
-        save_rollouts(side_by_side(world, env, policy=options.load_policy(policy, world), **common), world, out)
+        episodes = side_by_side(world, env, policy=options.load_policy(policy, world), **common)
+        save_rollouts(episodes, world, out, simulated=is_simulated_footage(env))
     click.echo(f"Saved {out}")

@@ -35,7 +35,9 @@ def default_options(algorithm: type[BaseAlgorithm], action_space: gym.Space) -> 
     off_policy |= {"train_freq": 1, "gradient_steps": 2, "gamma": 0.98}
     if issubclass(algorithm, DQN):
         return off_policy | {"target_update_interval": 2000, "policy_kwargs": {"net_arch": [128, 128]}}
-    return off_policy | {"tau": 0.02, "policy_kwargs": {"net_arch": [64, 64]}} if issubclass(algorithm, SAC) else {}
+    if issubclass(algorithm, SAC):
+        return off_policy | {"gradient_steps": 4, "tau": 0.02, "policy_kwargs": {"net_arch": [64, 64]}}
+    return {}
 
 
 def _fading(rate: float) -> Callable[[float], float]:

@@ -91,6 +91,10 @@ def time_limit_of(env: Any) -> int | None:
     return min((int(limit) for limit in limits if limit), default=None)
 
 
+def is_simulated_footage(env: Any) -> bool:
+    return getattr(env.unwrapped, "simulated", None) is True
+
+
 def _wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:
     while isinstance(env, gym.Wrapper):
         yield env
@@ -106,7 +110,7 @@ class _Recorder:
         leaf_spaces(self.spaces[0])
         leaf_spaces(self.spaces[1], "action")
         self.steps, self.rows, self.checked, self.time_limit = steps, 0, 0, time_limit_of(env)
-        self.source = "simulated footage" if getattr(env.unwrapped, "simulated", None) is True else ""
+        self.source = "simulated footage" if is_simulated_footage(env) else ""
         self.obs: Batch = create_empty_array(self.spaces[0], steps)
         self.next_obs: Batch = create_empty_array(self.spaces[0], steps)
         self.action: Batch = create_empty_array(self.spaces[1], steps)

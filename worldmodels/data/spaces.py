@@ -89,14 +89,14 @@ def single(space: Any, batch: Batch, row: int = 0) -> Any:
     return int(batch[row]) if isinstance(space, spaces.Discrete) else batch[row, ...].copy()
 
 
-def require_same_spaces(first: Any, second: Any, first_name: str, second_name: str) -> None:
+def require_same_spaces(first: Any, second: Any, first_name: str, second_name: str, remedy: str | None = None) -> None:
     """Check that two envs, models or data sets can stand in for each other."""
     for kind in ("observation_space", "action_space"):
         ours, theirs = getattr(first, kind), getattr(second, kind)
         if _form(ours) != _form(theirs):
             raise ValueError(
                 f"The {kind.replace('_', ' ')} of {first_name} is {ours}, but that of {second_name} is {theirs}. "
-                "Use the same env arguments and wrappers for both."
+                + (remedy or "Use the same env arguments and wrappers for both.")
             )
 
 

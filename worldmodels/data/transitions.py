@@ -11,10 +11,13 @@ import numpy as np
 
 from worldmodels.data import batches, container, inference
 from worldmodels.data.batches import Batch
+from worldmodels.data.matching import in_terms_of
 from worldmodels.data.spaces import as_batch, leaf_spaces, require_same_spaces
 
 _ROW_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "episode", "is_start")
 _LEAST_SPLIT_UNITS = 10
+_FLAG = gym.spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
+_NUMBER = gym.spaces.Box(-np.inf, np.inf, (), np.float64)
 
 
 @container.record
@@ -65,17 +68,16 @@ class Transitions:
     def __post_init__(self) -> None:
         leaf_spaces(self.observation_space)
         leaf_spaces(self.action_space, "action")
-        flag, number = gym.spaces.Box(0, 1, (), np.bool_), gym.spaces.Box(-np.inf, np.inf, (), np.float64)
         checked = {
             # Real envs do overstep their Box now and then, and those rows are still the truth.
             "obs": as_batch(self.observation_space, self.obs, "obs", bounded=False),
             "next_obs": as_batch(self.observation_space, self.next_obs, "next_obs", bounded=False),
             "action": as_batch(self.action_space, self.action, "action"),
-            "reward": as_batch(number, self.reward, "reward", bounded=False),
+            "reward": as_batch(_NUMBER, self.reward, "reward", bounded=False),
             "episode": np.asarray(self.episode, np.int64),
         }
         for name in ("terminated", "truncated", "is_start"):
-            checked[name] = as_batch(flag, getattr(self, name), name)
+            checked[name] = as_batch(_FLAG, getattr(self, name), name)
         lengths = {(name, len(leaf)) for name, batch in checked.items() for leaf in batches.leaves(batch)}
         if len({length for _, length in lengths}) > 1:
             raise ValueError(f"Every field needs one row a transition, but the lengths are {sorted(lengths)}.")
@@ -150,16 +152,18 @@ class Transitions:
     def __add__(self, other: "Transitions") -> Self:
         if not isinstance(other, Transitions):
             return NotImplemented
-        require_same_spaces(self, other, "the first data set", "the second")
-        if self.description.labels != other.description.labels:
-            raise ValueError("The two data sets give their text labels different codes. Read both logs as one table.")
-        joined = {name: batches.concatenate([getattr(self, name), getattr(other, name)]) for name in _ROW_FIELDS}
-        joined["episode"] = np.r_[self.episode, other.episode + self.episode.max(initial=-1) + 1]
-        limits = (self.time_limit, other.time_limit)
+        second = in_terms_of(self, other)
+        first = in_terms_of(second, self)
+        require_same_spaces(first, second, "the first data set", "the second")
+        if first.description.labels != second.description.labels:
+            raise ValueError("The two data sets have text labels in different columns. Read the same columns of both.")
+        joined = {name: batches.concatenate([getattr(first, name), getattr(second, name)]) for name in _ROW_FIELDS}
+        joined["episode"] = np.r_[first.episode, second.episode + first.episode.max(initial=-1) + 1]
+        limits = (first.time_limit, second.time_limit)
         return dataclasses.replace(
-            self,
+            first,
             **joined,
-            action_space=inference.widen(self.action_space, other.action_space),
+            action_space=inference.widen(first.action_space, second.action_space),
             time_limit=None if None in limits else max(filter(None, limits)),
         )
 

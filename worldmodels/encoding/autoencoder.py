@@ -1,6 +1,8 @@
 """A small autoencoder for the frames of a fixed camera."""
 
 import math
+from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +44,12 @@ class Autoencoder(nn.Module):
             nn.init.zeros_(decoder[-1].weight)  # type: ignore[arg-type]
             nn.init.zeros_(decoder[-1].bias)  # type: ignore[arg-type]
 
+    def measure_background(self, frames: Tensor) -> None:
+        self.background[:] = frames.median(dim=0).values
+        foreground = frames - self.background
+        self.unrest[:] = 2 * foreground.abs().kthvalue(math.ceil(0.7 * len(frames)), dim=0).values + 0.02
+        self.faint += 3e-3 * self.salience(foreground).sum(dim=(1, 2)).quantile(0.9)
+
     def encode(self, frames: Tensor) -> Tensor:
         foreground = frames - self.background
         place = self._locate(foreground)
@@ -66,8 +74,7 @@ class Autoencoder(nn.Module):
     def salience(self, foreground: Tensor) -> Tensor:
         """[B, H, W]: a weight that is large only where a patch of pixels differs more than it ordinarily does."""
         unusual = (foreground.abs() - self.unrest).clamp_min(0).amax(dim=1)
-        down, across = (_hats(torch.arange(n) - torch.arange(n)[:, None], n / 16) for n in unusual.shape[1:])
-        return (down @ unusual @ across).square().square()
+        return (_blur(self.height) @ unusual @ _blur(self.width)).square().square()
 
     def _locate(self, foreground: Tensor) -> Tensor:
         """The centre of the strongest difference, as (1, down, across) from -1 to 1; all 0 in a frame with none."""
@@ -90,20 +97,20 @@ class Autoencoder(nn.Module):
 
 
 def train_autoencoder(
-    network: Autoencoder, frames: Tensor, *, steps: int, rng: torch.Generator, progress: bool
-) -> None:
-    """Noise on the codes and a price on their size leave unused codes at 0, and the others smooth."""
+    network: Autoencoder, frames: Tensor, *, start: int, steps: int, rng: torch.Generator, progress: bool
+) -> Iterator[None]:
+    """Yields after each step from `start`, so that the caller can stop between two.
+
+    Noise on the codes and a price on their size leave unused codes at 0, and the others smooth.
+    """
     sample = frames[torch.randperm(len(frames), generator=rng)[:512]].float()
-    network.background[:] = sample.median(dim=0).values
-    network.unrest[:] = (
-        2 * (sample - network.background).abs().kthvalue(math.ceil(0.7 * len(sample)), dim=0).values + 0.02
-    )
-    network.faint += 3e-3 * network.salience(sample - network.background).sum(dim=(1, 2)).quantile(0.9)
+    if not start:
+        network.measure_background(sample)
     energy = (sample - network.background).square().mean().clamp_min(1e-8)
     # With few frames, a code or an exact place could tell each one apart, and the decoder would learn them by heart.
     thrift, vagueness = 1 + 1000 / len(frames), min(1.0, 100 / len(frames))
     optimiser = torch.optim.Adam(network.parameters(), betas=(0.9, 0.99), fused=True)
-    for step in tqdm(range(steps), desc="autoencoder", unit="step", disable=not progress, leave=False):
+    for step in tqdm(range(start, steps), desc="autoencoder", unit="step", disable=not progress, leave=False):
         if step == math.ceil(_SELECTING_SHARE * steps):
             network.used[:] = network.encode(sample).detach()[:, MEASURED:].std(dim=0) > CODE_NOISE / 2
         cost = _SELECTING_COST * min(1, 5 * step / steps) if step < _SELECTING_SHARE * steps else _REFINING_COST
@@ -120,11 +127,17 @@ def train_autoencoder(
         optimiser.zero_grad()
         (loss + thrift * cost * codes.square().sum(dim=1).mean()).backward()
         optimiser.step()
+        yield
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Sequential:
     layers = nn.Linear(inputs, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, _HIDDEN), nn.SiLU(), nn.Linear(_HIDDEN, outputs)
     return nn.Sequential(*layers)
+
+
+@cache
+def _blur(size: int) -> Tensor:
+    return _hats(torch.arange(size) - torch.arange(size)[:, None], size / 16)
 
 
 def _hats(distance: Tensor, width: float) -> Tensor:

@@ -13,11 +13,12 @@ from worldmodels.data.inference import stack_axis
 from worldmodels.data.randomness import seeded_globals
 from worldmodels.encoding.autoencoder import CODE_NOISE, MEASURED, Autoencoder, train_autoencoder
 from worldmodels.encoding.columns import Domain
+from worldmodels.encoding.interruption import Interruption
 from worldmodels.encoding.tiles import as_pictures
 
 _LEAST_SIDE = 16
 _PLACE_NOISE = 0.2  # pixels
-_TRAINING_PIXELS, _PIXELS_A_PASS = 50_000_000, 1 << 19
+_TRAINING_PIXELS, _PIXELS_A_PASS = 50_000_000, 1 << 18
 
 
 class CameraConfig(NamedTuple):
@@ -25,6 +26,7 @@ class CameraConfig(NamedTuple):
     steps: int
     seed: int
     progress: bool
+    interruption: Interruption
 
 
 def looks_like_camera(space: Any) -> bool:
@@ -40,25 +42,36 @@ class Camera:
     high: float
     limits: np.ndarray  # (2, latents in use): the decoder has only been trained between these
     weights: dict[str, np.ndarray]
+    stopped_at: tuple[int, int] | None = None  # the steps done and planned, if its training was interrupted
 
     @classmethod
-    def fit(cls, obs: np.ndarray, next_obs: np.ndarray, space: gym.spaces.Box, config: CameraConfig) -> Self:
+    def fit(
+        cls, obs: np.ndarray, next_obs: np.ndarray, space: gym.spaces.Box, config: CameraConfig, old: "Camera | None"
+    ) -> Self:
+        """`old` is an interrupted camera to go on from."""
         axis, rng = stack_axis(obs, next_obs), np.random.default_rng(config.seed)
         low, high = float(min(obs.min(), next_obs.min())), float(max(obs.max(), next_obs.max()))
+        low, high = (old.low, old.high) if old else (low, high)
         shape = _frames(obs[:1], axis).shape[2:]
         rows = np.sort(rng.permutation(len(obs))[: _TRAINING_PIXELS // int(np.prod(shape)) // 2 + 1])
         frames = torch.empty(2, len(rows), *shape, dtype=torch.float16)
         for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
             frames[0, part] = _scaled(_frames(obs[rows[part]], axis)[:, 0], low, high).half()
             frames[1, part] = _scaled(_frames(next_obs[rows[part]], axis)[:, -1], low, high).half()
-        network, frames = Autoencoder(shape, max(1, config.latents - MEASURED)), frames.flatten(0, 1)
-        generator = torch.Generator().manual_seed(config.seed)
-        train_autoencoder(network, frames, steps=config.steps, rng=generator, progress=config.progress)
+        network = old._restored() if old else Autoencoder(shape, max(1, config.latents - MEASURED))
+        frames, generator = frames.flatten(0, 1), torch.Generator().manual_seed(config.seed)
+        done, steps = old.stopped_at if old and old.stopped_at else (0, config.steps)
+        config.interruption.defer()  # from here on there is work to lose, and no model yet to keep it in
+        for _ in train_autoencoder(network, frames, start=done, steps=steps, rng=generator, progress=config.progress):
+            done += 1
+            if config.interruption.requested:
+                break
         with torch.no_grad():
             latents = torch.cat([network.encode(part.float()) for part in frames.split(256)]).numpy()
         latents = latents[:, np.r_[[True] * MEASURED, network.used.numpy()]].astype(np.float64)
         weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-        return cls(space, axis, low, high, np.stack([latents.min(axis=0), latents.max(axis=0)]), weights)
+        limits = np.stack([latents.min(axis=0), latents.max(axis=0)])
+        return cls(space, axis, low, high, limits, weights, (done, steps) if done < steps else None)
 
     @property
     def domain(self) -> Domain:
@@ -98,10 +111,13 @@ class Camera:
 
     @cached_property
     def _network(self) -> Autoencoder:
+        return self._restored().requires_grad_(False)
+
+    def _restored(self) -> Autoencoder:
         with seeded_globals(0):
             network = Autoencoder(self.weights["background"].shape, len(self.used) - MEASURED)
             network.load_state_dict({name: torch.tensor(array) for name, array in self.weights.items()})
-        return network.requires_grad_(False)
+        return network
 
 
 def _frames(obs: np.ndarray, axis: int | None) -> np.ndarray:

@@ -44,7 +44,9 @@ class Changes:
             found = find_options(None if now is None else start, end, whole[index], Domain(*(d[index] for d in domain)))
             old = previous.options.get(index) if previous else None
             if old is not None and old.free == found.free:
-                found = replace(found, steps=extended(old.steps, found.steps), values=extended(old.values, found.values))
+                found = replace(
+                    found, steps=extended(old.steps, found.steps), values=extended(old.values, found.values)
+                )
             unchanging = not found.free and found.steps.tolist() == [0] and not len(found.values)
             if len(found) > found.free and not unchanging:
                 options[index] = found

@@ -39,7 +39,9 @@ def spread(values: np.ndarray) -> np.ndarray:
 
 def rescaled(columns: Tensor, centre: Tensor, factor: Tensor, shift: Tensor | None = None) -> Tensor:
     """(columns - centre) * factor + shift, spelled as a batch norm so that it is one operation and not three."""
-    return F.batch_norm(columns, centre, torch.full(factor.shape, 0.5, dtype=factor.dtype), factor, shift, eps=0.5)
+    half = torch.full(factor.shape, 0.5, dtype=factor.dtype)  # as both variance and epsilon, it divides by 1
+    shift = torch.zeros(factor.shape, dtype=factor.dtype) if shift is None else shift
+    return F.batch_norm(columns, centre, half, factor, shift, eps=0.5) if len(factor) else columns
 
 
 @record
@@ -75,7 +77,7 @@ class Readings:
         numbers = self.standardised(columns)
         if not len(self.waved):
             return numbers
-        phases = (numbers[:, self.waved, None] * torch.tensor(_WAVES)).flatten(1)
+        phases = (numbers[:, torch.tensor(self.waved)][..., None] * torch.tensor(_WAVES)).flatten(1)
         return torch.cat([numbers, phases.sin(), phases.cos()], dim=1)
 
     @property

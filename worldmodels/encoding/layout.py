@@ -20,6 +20,7 @@ from worldmodels.encoding.tiles import Tiles
 _MOST_TOKENS_IN_A_VECTOR = 3
 _LEAST_CELLS, _MOST_CELLS = 3, 2048
 _MOST_REWRITES = 256
+_BYTES_A_PASS = 1 << 18  # of pictures, whose temporaries are several times as large
 
 
 class State(NamedTuple):
@@ -63,6 +64,9 @@ class Layout:
         parts: list[Tiles | Camera | None] = [None] * len(spaces)
         for index in sorted(range(len(spaces)), key=lambda i: -arrays[i][0][0].size):  # the largest may be the grid
             old = previous.parts[index] if previous else None
+            if isinstance(old, Camera) and old.stopped_at:
+                parts[index] = Camera.fit(arrays[index][0], arrays[index][1], spaces[index], camera, old)
+                continue
             if previous and not isinstance(old, Tiles):
                 parts[index] = old
                 continue
@@ -70,7 +74,7 @@ class Layout:
                 tiles = _fit_tiles(spaces[index], arrays[index], old if isinstance(old, Tiles) else None)
                 parts[index] = tiles if tiles and _fit_anywhere(tiles, spaces[index]) else None
             if parts[index] is None and looks_like_camera(spaces[index]):
-                parts[index] = Camera.fit(arrays[index][0], arrays[index][1], spaces[index], camera)
+                parts[index] = Camera.fit(arrays[index][0], arrays[index][1], spaces[index], camera, None)
         return cls(data.observation_space, parts)
 
     @cached_property
@@ -81,6 +85,10 @@ class Layout:
     def lossless(self) -> bool:
         return not any(isinstance(part, Camera) for part in self.parts)
 
+    @property
+    def was_interrupted(self) -> bool:
+        return any(isinstance(part, Camera) and part.stopped_at for part in self.parts)
+
     @cached_property
     def domains(self) -> list[Domain]:
         """The columns that each array contributes."""
@@ -90,7 +98,7 @@ class Layout:
         ]
 
     def read(self, obs: Batch) -> State:
-        pieces = [self._read(batches.take(obs, part)) for part in batches.chunks(obs)]
+        pieces = [self._read(batches.take(obs, part)) for part in batches.chunks(obs, _BYTES_A_PASS)]
         return pieces[0] if len(pieces) == 1 else State(*map(np.concatenate, zip(*pieces, strict=True)))
 
     def jittered(self, state: State, rng: np.random.Generator) -> State:
@@ -128,9 +136,8 @@ class Layout:
             if part is None:
                 columns.append(batches.flat(array))
             elif isinstance(part, Tiles):
-                first, inverse = batches.distinct(array)
-                tokens, exact = part.read(array[first])
-                cells, familiar = tokens[inverse], exact[inverse].min(axis=1)
+                cells, exact = part.read(array)
+                familiar = exact.min(axis=1)
             else:
                 newest, older = part.read(array)
                 columns.append(newest)

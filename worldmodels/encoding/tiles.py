@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -63,24 +64,45 @@ class Tiles:
         """(n, cells) twice: each cell's nearest token, and whether it is exactly that tile."""
         cut = batches.flat(_cut(as_pictures(array), self.tiles.shape[1:3]))
         tiles = batches.flat(self.tiles)
-        origin = tiles[0].astype(np.float64)  # subtracted so that tiles far from zero still differ after rounding
-        tokens = ((cut - origin) @ (tiles - origin).T - 0.5 * np.square(tiles - origin).sum(axis=1)).argmax(axis=1)
-        exact = (cut == tiles[tokens]).all(axis=1)
+        tokens = _nearest(cut[:, self._probes], tiles[:, self._probes])
+        exact = np.ones(len(cut), bool)
+        exact[np.flatnonzero(cut != tiles.take(tokens, axis=0)) // cut.shape[1]] = False
+        if not exact.all():
+            tokens[~exact] = _nearest(cut[~exact], tiles)
         return tokens.reshape(len(array), -1).astype(np.uint8), exact.reshape(len(array), -1)
 
     def write(self, cells: np.ndarray) -> np.ndarray:
-        array = np.empty((len(cells), *self.shape), self.tiles.dtype)
-        pictures = as_pictures(array)
-        blocks = self.tiles[cells.reshape(len(cells), *self.grid)]
-        pictures[...] = blocks.swapaxes(2, 3).reshape(pictures.shape)
-        return array
+        height, width, channels = self.tiles.shape[1:]
+        strips = cells.reshape(-1, self.grid[0], 1, self.grid[1]).astype(np.intp) * height + np.arange(height)[:, None]
+        pictures: np.ndarray = self.tiles.reshape(-1, width, channels).take(strips, axis=0)
+        if is_channels_first(self.shape):
+            pictures = np.moveaxis(pictures.reshape(len(cells), *self.shape[1:], channels), -1, 1).copy()
+        return pictures.reshape(len(cells), *self.shape)
+
+    @cached_property
+    def _probes(self) -> list[int]:
+        """A few places within a tile whose values are enough to tell all tiles apart."""
+        tiles, probes = batches.flat(self.tiles), [0]
+        for first, second in combinations(tiles, 2):
+            if (first[probes] == second[probes]).all():
+                probes.append(int((first != second).argmax()))
+        return probes
+
+
+def _nearest(values: np.ndarray, tiles: np.ndarray) -> np.ndarray:
+    origin = tiles[0].astype(np.float64)  # subtracted so that tiles far from zero still differ after rounding
+    closeness = (tiles - origin) @ (values - origin).T - 0.5 * np.square(tiles - origin).sum(axis=1, keepdims=True)
+    nearest: np.ndarray = closeness.argmax(axis=0)
+    return nearest
 
 
 def _cut(pictures: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     """Every tile of every picture, in reading order: (n * cells, *size, channels)."""
     count, height, width, channels = pictures.shape
-    blocks = pictures.reshape(count, height // size[0], size[0], width // size[1], size[1], channels)
-    return blocks.swapaxes(2, 3).reshape(-1, *size, channels)
+    # Each row of a tile is moved as one item, which is several times quicker than number by number.
+    strips = np.ascontiguousarray(pictures).reshape(-1).view(f"V{size[1] * channels * pictures.itemsize}")
+    blocks = strips.reshape(count * height // size[0], size[0], width // size[1]).swapaxes(1, 2)
+    return blocks.ravel().view(pictures.dtype).reshape(-1, *size, channels)
 
 
 def _best_size(pictures: np.ndarray) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from worldmodels.data import batches
-from worldmodels.data.spaces import require_same_spaces
+from worldmodels.data.matching import matched_to
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.features import Features, column_names
 from worldmodels.evaluation.report import Report
@@ -70,9 +70,7 @@ class HeldOutReport(Report):
 def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: np.random.Generator) -> HeldOutReport:
     if not len(data):
         raise ValueError("The held-out data is empty. Hold some out with data.split(0.1).")
-    require_same_spaces(model, data, "the model", "the held-out data")
-    if model.description.labels != data.description.labels:
-        raise ValueError("The model and the data give their text labels different codes. Split one table instead.")
+    data = matched_to(model, data, "the held-out data")
     model = model.with_task(unknown="flag")
     rows = data[np.sort(rng.permutation(len(data))[:_ROWS])]
     features = Features(rows)

@@ -43,14 +43,14 @@ def default_suffix(model: WorldModel) -> str:
     return ".gif" if is_picture(model.observation_space) else ".png"
 
 
-def save_rollouts(episodes: list[Batch], model: WorldModel, path: str | Path) -> None:
-    """A GIF if `path` ends in .gif, else a plot of each number against time."""
+def save_rollouts(episodes: list[Batch], model: WorldModel, path: str | Path, *, simulated: bool = False) -> None:
+    """A GIF if `path` ends in .gif, else a plot against time. `simulated` labels footage that no camera took."""
     if Path(path).suffix.lower() != ".gif":
         save_figure(_plot(episodes, model), path)
         return
     if not is_picture(model.observation_space):
         raise ValueError(f"These observations are not pictures, so {path} cannot be a GIF. Name a .png file.")
-    real_label = "simulated" if "simulated" in model.description.source else "real"
+    real_label = "simulated" if simulated else "real"
     frames = [_frame(episodes, step, model, real_label) for step in range(max(map(len, episodes)))]
     with atomic_path(path) as scratch:
         frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=200, loop=0)

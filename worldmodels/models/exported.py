@@ -1,4 +1,4 @@
-"""A step on plain columns, traced once and run by ONNX Runtime: a torch call a layer costs more than the layer."""
+"""A step on columns, traced once and run by ONNX Runtime: a torch call a layer costs more than the layer."""
 
 import io
 import warnings
@@ -28,7 +28,7 @@ _INPUTS, _OUTPUTS = ["inputs", "waits", "normal"], ["columns", "payoff", "known"
 def can_export(encoding: Encoding) -> bool:
     """Grids branch on their values, and ONNX has no sorted search, which long vocabularies need."""
     short = all(len(values) <= FEW for values in encoding.readings.vocabularies.values())
-    return short and len(encoding.changes.options) <= _MOST_CHOICES and not any(encoding.layout.parts)
+    return short and len(encoding.changes.options) <= _MOST_CHOICES and encoding.moves is None
 
 
 class _Flat(nn.Module):
@@ -50,6 +50,7 @@ class _Flat(nn.Module):
 class ExportedStep:
     def __init__(self, step: Step) -> None:
         self.layout, flat = step.encoding.layout, _Flat(step).eval()
+        self.is_plain = self.layout.lossless
         inputs, plenty = torch.tensor(step.encoding.readings.centre).repeat(3, 1), torch.ones(3, 1 << 16)
         outputs = flat(inputs, plenty, plenty)  # to count the noise that a step takes
         example = (inputs, *(plenty[:, :used] for used in flat.used))
@@ -72,14 +73,20 @@ class ExportedStep:
         self._call = lru_cache(kept)(lambda thread, rows: _Call(for_one if rows == 1 else general, examples, rows))
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
-        given = batches.leaves(obs) + batches.leaves(action)
-        rows = len(given[0])
+        rows = batches.size(action)
         if rows > _ROWS_A_PASS:
             parts = (slice(start, start + _ROWS_A_PASS) for start in range(0, rows, _ROWS_A_PASS))
             return Outcome(*batches.concatenate(self.sample(*batches.take((obs, action), p), rng) for p in parts))
         call = self._call(get_ident(), rows)
-        call.run(given, rng)
-        return Outcome(self.layout.write(call.columns), call.reward.copy(), call.ends.astype(bool), call.known.copy())
+        if self.is_plain:
+            call.run(batches.leaves(obs) + batches.leaves(action), rng)
+            next_obs = self.layout.write(call.columns)
+        else:  # camera frames, which are dear enough to read only once each
+            first, inverse = batches.distinct(obs)
+            now = self.layout.read(batches.take(obs, first)).take(inverse)
+            call.run([now.columns, now.history, *batches.leaves(action)], rng)
+            next_obs = self.layout.write(call.columns, None, obs, np.arange(rows))
+        return Outcome(next_obs, call.reward.copy(), call.ends.astype(bool), call.known.copy())
 
 
 def _session(graph: bytes, rows: int | None = None) -> Any:

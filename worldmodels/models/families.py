@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from worldmodels.data import batches
+from worldmodels.data.matching import matched_to
 from worldmodels.data.randomness import spawn_seeds
-from worldmodels.data.spaces import assemble, bounds, leaf_spaces, require_same_spaces
+from worldmodels.data.spaces import assemble, bounds, leaf_spaces
 from worldmodels.data.transitions import Transitions
 from worldmodels.models.experience import Experience
 from worldmodels.models.neural import Neural
@@ -51,7 +52,7 @@ def fit(
     previous = None if init is None else as_model(init)
     family = previous.family if previous and model == "auto" else model
     _check_request(data, family, options, previous)
-    config, data = NeuralConfig(**options), _inside_space(data)
+    config, data = NeuralConfig(**options), _inside_space(matched_to(previous, data, "the data") if previous else data)
     if len(data) < _LEAST_TO_SCORE and family != "tabular":
         warnings.warn(
             f"{len(data)} transitions are too few to score a model on held-out data, so its odds are unchecked.",
@@ -112,13 +113,10 @@ def _check_request(data: Transitions, family: str, options: dict[str, Any], prev
     if not len(data):
         raise ValueError("The data set is empty, so there is nothing to fit. Collect some transitions first.")
     if previous:
-        require_same_spaces(previous, data, "the init model", "the data")
         if previous.family != family:
             raise ValueError(
                 f"init is a {previous.family!r} model and cannot become {family!r}. Leave one of them out."
             )
-        if previous.description.labels != data.description.labels:
-            raise ValueError("init and the data give their text labels different codes. Fit a new model.")
         if fixed := sorted(SHAPE_OPTIONS & set(options)):
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
 

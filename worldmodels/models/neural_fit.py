@@ -1,5 +1,7 @@
 """Fitting a neural family: encode the data, hold some out, and train each network."""
 
+from contextlib import closing
+
 import numpy as np
 import torch
 from scipy.spatial import KDTree
@@ -10,6 +12,7 @@ from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.camera import CameraConfig
 from worldmodels.encoding.encoding import Choices, Encoding, Steps
+from worldmodels.encoding.interruption import Interruption
 from worldmodels.encoding.layout import Layout
 from worldmodels.models.neural import Architecture, Networks, Neural
 from worldmodels.models.paper import Pixels
@@ -35,15 +38,17 @@ def fit_neural(
 ) -> Neural:
     """On Ctrl-C, the exception carries the dynamics so far as `partial`."""
     init_seed, data_seed, train_seed, camera_seed = spawn_seeds(seed, 4)
-    with one_thread(), seeded_globals(init_seed), torch.enable_grad():
-        camera = CameraConfig(config.latents, config.autoencoder_steps, camera_seed, progress)
+    with one_thread(), seeded_globals(init_seed), torch.enable_grad(), closing(Interruption()) as interruption:
+        camera = CameraConfig(config.latents, config.autoencoder_steps, camera_seed, progress, interruption)
         layout = Layout.fit(data, previous.encoding.layout if previous else None, camera)
         source, steps = _training_steps(data, layout, np.random.default_rng(data_seed))
-        encoding = Encoding.fit(steps, layout, data.action_space, previous.encoding if previous else None)
+        # What was built on a half-trained autoencoder means nothing once that has moved on.
+        kept = None if previous is None or previous.encoding.layout.was_interrupted else previous
+        encoding = Encoding.fit(steps, layout, data.action_space, kept.encoding if kept else None)
         architecture = _architecture(data, family, encoding, config, previous)
         networks = Networks(encoding, architecture)
-        if previous:
-            _inherit(networks, previous.networks)
+        if kept:
+            _inherit(networks, kept.networks)
         networks.to(device)
 
         head_examples, examples, rows = _all_examples(data, source, steps, encoding, architecture.pixels)
@@ -55,6 +60,9 @@ def fit_neural(
 
         run = Run(config, torch.Generator(device).manual_seed(train_seed), progress)
         try:
+            interruption.close()
+            if interruption.requested:
+                raise KeyboardInterrupt
             train_head(networks.head, head_examples.to(device), run)
             for member in networks.members:
                 train_member(member, family, encoding, examples.to(device), run)
