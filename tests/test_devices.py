@@ -37,7 +37,7 @@ def test_a_training_step_stays_on_its_device_and_reads_nothing_back(env_id, fami
             plan.objective.step(rows, torch.ones(8, device="meta"), 0.5)
 
     monkeypatch.setattr(recipes, "_schedule", lambda *_: (1, 8))
-    monkeypatch.setattr(recipes, "_fix_linear_part", lambda *_: None)  # set-up, and no part of a step
+    monkeypatch.setattr(recipes, "_start_simple", lambda *_: None)  # set-up, and no part of a step
     monkeypatch.setattr("worldmodels.models.neural_fit.train_member", step_on_meta)
     monkeypatch.setattr(
         Descent, "step", lambda self, loss, _: stepped.append(loss) or loss.backward(inputs=self.parameters)

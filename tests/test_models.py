@@ -253,3 +253,10 @@ def test_a_continued_fit_is_judged_on_rows_that_it_has_not_trained_on(monkeypatc
     wm.fit(old + new, init=fit(old, steps=1), steps=1, seed=5, progress=False)
     assert masks[0].any()
     assert_same(masks[1][:200], masks[0])
+
+
+def test_a_flag_that_seldom_changes_stays_put_before_any_training():
+    states = np.c_[rng().normal(size=2001), np.arange(2001) // 100 % 2]
+    data = from_arrays(obs=states[:-1], next_obs=states[1:])
+    drawn = fit(data, "density", steps=1).sample(data.obs, data.action, rng()).next_obs
+    assert np.mean(drawn[:, 1] != data.obs[:, 1]) < 0.03

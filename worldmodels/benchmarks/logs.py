@@ -122,5 +122,5 @@ CASES: dict[str, Case] = {
 }
 
 
-def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2), workers: int = 1) -> str:
+def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2, 3, 4), workers: int = 1) -> str:
     return run_cases(CASES, out / "logs.json", rows, seeds, workers)[1]

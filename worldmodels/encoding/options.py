@@ -12,6 +12,7 @@ from worldmodels.encoding.columns import FEW, Domain
 
 MAX_OPTIONS = 4096  # `FEW`, for a column whose space says that it is categorical
 _MAX_STEPS = 32
+_STICKY = 0.1  # the share of steps in which a flag or a mode changes, at most
 _REACH = 2.0  # times the longest such jump in the data
 _ATOM_SHARE, _ATOM_COUNT, _MAX_ATOMS = 0.02, 5, 8
 
@@ -62,7 +63,9 @@ def find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain:
     if whole and now is not None:
         cover = _cover(now, after, MAX_OPTIONS if domain.nominal else FEW)
         if cover is not None:
-            return cover
+            # Staying is then one option, likely from the start, and not a rule to be learned for each value.
+            sticky = moved.mean() < _STICKY and 0 not in cover.steps
+            return Options(False, np.r_[0.0, cover.steps], cover.values) if sticky else cover
         if domain.nominal:
             raise ValueError(
                 f"A discrete observation takes over {MAX_OPTIONS:,} values with no pattern of steps, too many for a "

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -115,7 +115,7 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
         return propose(network, *rows, run.rng, branches=config.branches, noisy=family != "deterministic")
 
     if family == "density" and generator.reals:
-        _fix_linear_part(generator, examples)
+        _start_simple(generator, examples)
     if family in ("density", "deterministic"):
         descent = Descent(generator, config.learning_rate or 0.64 / generator.width, _MOMENTUM, pull=pull)
         objective = (
@@ -138,8 +138,11 @@ def _fast_plan(generator: Generator, family: str, encoding: Encoding, examples: 
     return Plan(adversarial, steps, batch_size)
 
 
-def _fix_linear_part(generator: Generator, examples: Examples) -> None:
-    """Solve it by least squares, which carries much further past the data than what a network settles on."""
+def _start_simple(generator: Generator, examples: Examples) -> None:
+    """Start each option at its share of the data, and fix the linear part of the reals by least squares.
+
+    That carries much further past the data than what a network settles on, and holds if training must stop early.
+    """
     if not generator.shortcut.weight.any():  # a continued model has its own
         rows = examples.train.nonzero()[:, 0]
         condition, choices = take(examples.rows, rows[:: len(rows) // 50_000 + 1])
@@ -151,6 +154,8 @@ def _fix_linear_part(generator: Generator, examples: Examples) -> None:
             slopes = solver @ torch.where(present, reals, inputs @ slopes)
         with torch.no_grad():
             generator.shortcut.weight[:] = slopes[:-1].T
+            for head, pick in zip(cast(list[torch.nn.Linear], generator.heads), choices.picks, strict=True):
+                head.bias[:] = (pick.bincount(minlength=len(head.bias)) + 0.5).log()
     generator.shortcut.requires_grad_(False)
 
 
