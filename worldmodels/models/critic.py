@@ -24,6 +24,7 @@ class Proposal(NamedTuple):
     entropy: Tensor  # [B], of the discrete choices
     penalty: Tensor | float  # a term that the generator adds to its own loss
     view: object  # what the matching critic needs to see of the conditions
+    barrier: Tensor | float = 0.0  # [B], see `Followed`
 
 
 class View(NamedTuple):
@@ -43,8 +44,10 @@ def propose(
     chooser = Branches(count, min(branches, _BRANCHES_BEFORE_REALS) if generator.reals else branches, rng)
     with torch.no_grad():
         path, _ = generator.walk(context, chooser)
-    log_prob, mixture = generator.follow(context, path)
-    log_prob, weights = log_prob.view(count, -1), chooser.weights
+    followed = generator.follow(context, path)
+    log_prob, mixture, weights = followed.log_prob.view(count, -1), followed.mixture, chooser.weights
+    # Reals learn only through the branch that carries them, so one that dies early could never earn its way back.
+    barrier = (weights * followed.barrier.view(count, -1)).sum(dim=1) if generator.reals else 0.0
     centres = spreads = log_prob.new_zeros(*log_prob.shape, 0)
     surprise = -log_prob.detach()
     components = torch.zeros_like(weights, dtype=torch.long)
@@ -64,7 +67,7 @@ def propose(
     real = _points(generator, generator.path_of(context, choices), choices.reals)
     entropy = (odds * surprise).sum(dim=1)
     view = View(condition, context, centres.detach(), spreads.detach(), components)
-    return Proposal(points, odds, real, entropy, 0.0, view)
+    return Proposal(points, odds, real, entropy, 0.0, view, barrier)
 
 
 def _split(weights: Tensor, mixture: Mixture, limit: int, rng: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,20 @@ class Path(NamedTuple):
         return Path(nodes if self.rows is SAME else self.rows[nodes], self.moves[nodes], [p[nodes] for p in self.picks])
 
 
+class Followed(NamedTuple):
+    """What a generator makes of given discrete choices."""
+
+    log_prob: Tensor  # [N]
+    mixture: Mixture | None  # the distribution of the reals that follow each
+    logits: list[Tensor]  # [N, options], of each column's pick
+
+    @property
+    def barrier(self) -> Tensor:
+        """[N]: the mean log-odds of all allowed options. Unlike entropy, it still pulls on one with almost no odds."""
+        terms = ((logits.log_softmax(dim=1) * (logits > _FORBIDDEN)).mean(dim=1) for logits in self.logits)
+        return sum(terms, torch.zeros_like(self.log_prob))
+
+
 class MoveChooser(nn.Module):
     """Visits sites in reading order; each one makes a move or passes, knowing the moves before it."""
 
@@ -161,16 +175,15 @@ class Generator(nn.Module):
             hidden = self._after_pick(hidden[parents], index, pick)
         return path, self._mixture(context, path.rows, hidden)
 
-    def follow(self, context: Context, path: Path) -> tuple[Tensor, Mixture | None]:
-        """The log-probability of given discrete choices, and the distribution of the reals that follow each."""
+    def follow(self, context: Context, path: Path) -> Followed:
         hidden = self._after_moves(context, path)
         log_prob = hidden.new_zeros(len(hidden)) if self.grid is None else self.grid.log_prob(context, path)
+        logits = []
         for index, pick in enumerate(path.picks):
-            log_prob = log_prob - F.cross_entropy(
-                self._option_logits(context, path.rows, hidden, index), pick, reduction="none"
-            )
+            logits.append(self._option_logits(context, path.rows, hidden, index))
+            log_prob = log_prob - F.cross_entropy(logits[-1], pick, reduction="none")
             hidden = self._after_pick(hidden, index, pick)
-        return log_prob, self._mixture(context, path.rows, hidden)
+        return Followed(log_prob, self._mixture(context, path.rows, hidden), logits)
 
     def path_of(self, context: Context, choices: Choices) -> Path:
         moves = choices.moves.long()

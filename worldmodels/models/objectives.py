@@ -23,7 +23,7 @@ def log_likelihood(generator: Generator, condition: Condition, choices: Choices,
     `tempered` gives the form that is trained on, which has the same optimum.
     """
     context = generator.read(condition)
-    log_prob, mixture = generator.follow(context, generator.path_of(context, choices))
+    log_prob, mixture, _ = generator.follow(context, generator.path_of(context, choices))
     if mixture is None:
         return log_prob
     score = losses.tempered_mixture_score if tempered else losses.mixture_log_density
@@ -73,7 +73,7 @@ class Adversarial:
     critic_descent: Descent
     rng: torch.Generator
     critic_steps: int = 1  # batches that the critic sees for each that the generator does
-    entropy: float = 0.0  # the starting weight of a bonus that keeps rare branches alive
+    entropy: float = 0.0  # the starting weight of the bonuses that keep rare branches alive
     boost: float = 0.0  # at the start, a branch's gradient goes with odds ** (1 - boost), so rare ones get more
     delta: float | None = None  # draw the paper's T points on each segment, this far apart, instead of one
     steps_taken: int = 0
@@ -90,7 +90,7 @@ class Adversarial:
             early = max(0.0, 1 - progress / 0.75)
             odds = proposal.odds * proposal.odds.detach().clamp_min(1e-6) ** (-self.boost * early)
             loss = losses.generator_loss(scores, odds / odds.sum(dim=1, keepdim=True))
-            loss = (loss - self.entropy * early * proposal.entropy) @ weight + proposal.penalty
+            loss = (loss - self.entropy * (early * proposal.entropy + early**4 * proposal.barrier)) @ weight + proposal.penalty
             self.generator_descent.step(loss, progress)
 
     def score(self, network: nn.Module, rows: Any) -> Tensor:
