@@ -1,6 +1,5 @@
 """Dyna with unmodified Stable-Baselines3 agents: collect, fit, train in the model, and repeat."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,9 +15,10 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tqdm.auto import tqdm
 
 from worldmodels.control.agents import N_ENVS, make_agent, require_suitable
+from worldmodels.control.real_steps import RealSteps
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.collect import collect, opened, time_limit_of
+from worldmodels.data.collect import opened, time_limit_of
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.data.transitions import Transitions
@@ -30,12 +30,11 @@ from worldmodels.simulation.adapters import RawAgent
 from worldmodels.simulation.sb3 import make_sb3_env
 
 _TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
-_FIRST_EPISODES = 5  # at least; one long random episode would show one start, and little besides
 
 
 class Round(NamedTuple):
     real_steps: int
-    real_return: float | None  # of the real episodes that ended in this round's collection
+    real_return: float | None  # of the real episodes that ran their course in this round's collection
     imagined_return: float  # of the agent after this round's training
 
 
@@ -92,7 +91,7 @@ def dyna(
         learner = _Learner(
             algorithm, model, dict(algorithm_options or {}), dict(model_options or {}), steps, rollout_length, logger
         )
-        log = _RealSteps(data, checkpoint)
+        log = RealSteps(data, checkpoint)
         # A round should be long enough to play an episode out, or the late parts of one are never seen.
         per_round = math.ceil(max(real_steps / 8, min(time_limit_of(real) or 0, real_steps / 4)))
         try:
@@ -101,12 +100,13 @@ def dyna(
                 while result is None or len(log) < real_steps:
                     # Seeds follow the step count, so a resumed run does not replay the episodes that it has.
                     collect_seed, learn_seed = spawn_seeds(None if seed is None else seed * 1_000_003 + len(log), 2)
-                    fresh = None
+                    real_return = None
                     if result is not None or not len(log):
                         count = min(per_round, real_steps - len(log))
-                        fresh = log.extend(real, count, result.agent if result else None, collect_seed)
+                        agent, whole = result.agent if result else None, len(log) // per_round % 3 == 1
+                        real_return = log.extend(real, count, agent, collect_seed, whole_episodes=whole)
                         bar.update(count)
-                    result = learner.improve(result, log.data, fresh, learn_seed, math.ceil(len(log) / per_round))
+                    result = learner.improve(result, log.data, real_return, learn_seed, math.ceil(len(log) / per_round))
                     bar.set_postfix(imagined_return=f"{result.rounds[-1].imagined_return:.4g}")
                     if callback is not None and callback(result):
                         break
@@ -115,35 +115,6 @@ def dyna(
             error.add_note(f"All {len(log):,} real steps are in this exception's `partial`; go on with dyna(data=...).")
             raise
     return result
-
-
-class _RealSteps:
-    """The real data, on disk as well if there is a checkpoint."""
-
-    def __init__(self, data: Any, checkpoint: str | Path | None) -> None:
-        self.data, self.checkpoint = data, checkpoint
-
-    def __len__(self) -> int:
-        return 0 if self.data is None else len(self.data)
-
-    def extend(self, env: gym.Env, count: int, policy: Any, seed: int) -> Transitions:
-        limit = time_limit_of(env)
-        if policy is None:
-            env = gym.wrappers.TimeLimit(env, math.ceil(count / _FIRST_EPISODES))
-        try:
-            fresh = collect(env, count, policy=policy, seed=seed, progress=False)
-        except (Exception, KeyboardInterrupt) as error:
-            self._keep(getattr(error, "partial", None), limit)
-            raise
-        self._keep(fresh, limit)
-        return self.data[-count:]  # type: ignore[no-any-return]
-
-    def _keep(self, fresh: Transitions | None, time_limit: int | None) -> None:
-        if fresh:
-            fresh = dataclasses.replace(fresh, time_limit=time_limit)
-            self.data = self.data + fresh if self.data else fresh
-            if self.checkpoint is not None:
-                self.data.save(self.checkpoint)
 
 
 @dataclass(frozen=True)
@@ -157,7 +128,7 @@ class _Learner:
     logger: Logger | None
 
     def improve(
-        self, last: DynaResult | None, data: Transitions, fresh: Transitions | None, seed: int, round_number: int
+        self, last: DynaResult | None, data: Transitions, real_return: float | None, seed: int, round_number: int
     ) -> DynaResult:
         fit_seed, env_seed, agent_seed, score_seed = spawn_seeds(seed, 4)
         model = self._refit(data, last.model if last else None, fit_seed)
@@ -183,7 +154,7 @@ class _Learner:
             # A resumed run has a new agent, which makes up for the rounds that it missed.
             agent.learn(self.imagined_steps * (1 if last else min(round_number, 4)), reset_num_timesteps=False)
         imagined = imagined_return(agent, model, episodes=32, seed=score_seed)
-        summary = Round(len(data), _mean_return(fresh, first=last is None) if fresh else None, imagined.mean)
+        summary = Round(len(data), real_return, imagined.mean)
         for name, value in summary._asdict().items():
             if value is not None:
                 agent.logger.record(f"dyna/{name}", value)
@@ -197,10 +168,3 @@ class _Learner:
                 return fit(data, self.family, seed=seed, progress=False, **self.model_options)
             options = {name: value for name, value in self.model_options.items() if name not in SHAPE_OPTIONS}
             return fit(data, init=last, seed=seed, progress=False, **options)
-
-
-def _mean_return(data: Transitions, *, first: bool) -> float | None:
-    """Over the episodes that ran their course. In the first round, a truncation may be dyna's own."""
-    full_length = np.bincount(data.episode) == data.time_limit
-    ended = full_length | (np.bincount(data.episode, data.terminated | (data.truncated & (not first))) > 0)
-    return float(np.bincount(data.episode, data.reward)[ended].mean()) if ended.any() else None

@@ -58,7 +58,7 @@ def find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain:
     if domain.smooth:
         return Options(True, np.empty(0), np.zeros(int((after == 0).any())))
     moved = np.ones(len(after), bool) if now is None else now != after
-    values, counts = np.unique(after[moved], return_counts=True)
+    values = np.unique(after[moved])
     stays = np.zeros(int(not moved.all()))
     if whole and now is not None:
         cover = _cover(now, after, MAX_OPTIONS if domain.nominal else FEW)
@@ -73,14 +73,22 @@ def find_options(now: np.ndarray | None, after: np.ndarray, whole: bool, domain:
             )
     elif len(values) <= (FEW if whole else min(FEW, max(2, moved.sum() / 4))):
         return Options(False, stays, values)
-    # A real column, but values that recur exactly (a bound, a rest, a crash penalty) must come back exactly.
-    often = max(_ATOM_COUNT, _ATOM_SHARE * len(after))
+    return _real_options(now, after, domain)
+
+
+def _real_options(now: np.ndarray | None, after: np.ndarray, domain: Domain) -> Options:
+    """Values that recur exactly (a bound, a rest, a crash penalty) must come back exactly."""
+    bounds, often = [domain.low, domain.high], max(_ATOM_COUNT, _ATOM_SHARE * len(after))
+    # Being held at a bound is no sign that the column can stand still anywhere else.
+    stays = np.zeros(len(after), bool) if now is None else (now == after) & ~np.isin(after, bounds)
+    values, counts = np.unique(after[~stays], return_counts=True)
     common = np.argsort(-counts, kind="stable")[:_MAX_ATOMS]
-    on_bound = np.isin(values, [domain.low, domain.high]) & (counts >= _ATOM_COUNT)
-    atoms = np.union1d(values[common[counts[common] >= often]], values[on_bound])
+    atoms = np.union1d(
+        values[common[counts[common] >= often]], values[np.isin(values, bounds) & (counts >= _ATOM_COUNT)]
+    )
     # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.
     reach = None if now is None else _REACH * float(np.abs(after - now)[np.isin(after, atoms)].max(initial=0))
-    return Options(True, stays[: int((~moved).sum() >= often)], atoms, reach)
+    return Options(True, np.zeros(int(stays.sum() >= often)), atoms, reach)
 
 
 def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> Options | None:

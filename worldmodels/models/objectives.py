@@ -90,7 +90,9 @@ class Adversarial:
             early = max(0.0, 1 - progress / 0.75)
             odds = proposal.odds * proposal.odds.detach().clamp_min(1e-6) ** (-self.boost * early)
             loss = losses.generator_loss(scores, odds / odds.sum(dim=1, keepdim=True))
-            loss = (loss - self.entropy * (early * proposal.entropy + early**4 * proposal.barrier)) @ weight + proposal.penalty
+            loss = (
+                loss - self.entropy * (early * proposal.entropy + early**4 * proposal.barrier)
+            ) @ weight + proposal.penalty
             self.generator_descent.step(loss, progress)
 
     def score(self, network: nn.Module, rows: Any) -> Tensor:
