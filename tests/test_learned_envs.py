@@ -13,6 +13,7 @@ from helpers import FAMILIES, Counter, assert_same, check_both, fit, rng, rollou
 from stable_baselines3 import PPO
 
 import worldmodels as wm
+from worldmodels.data import batches
 from worldmodels.models.world_model import WorldModel
 
 CASES = [(env_id, family) for env_id in ("SGANGrid2D-v0", "FrozenLake-v1") for family in FAMILIES]
@@ -163,3 +164,19 @@ def test_the_exported_step_agrees_with_torch(quick_model, env_id, rows):
     np.testing.assert_allclose(exported.next_obs, eager.next_obs, rtol=1e-4, atol=1e-4)
     assert_same(exported.known, eager.known)
     assert exported.known.all() == (rows == 1)
+
+
+@pytest.mark.parametrize("size", [1, 200])
+def test_exported_grids_draw_at_the_odds_that_the_network_gives(size):
+    data = wm.collect(gym.make("SGANGrid2DRandomBackground-v0", max_episode_steps=5), 2000, seed=0)
+    model, stream = fit(data, "density", steps=60).with_task(unknown="flag"), rng()
+    step = batches.repeat(batches.take((data.obs, data.action), [7]), size)
+    drawn = np.concatenate([model.sample(*step, stream).next_obs for _ in range(2000 // size)])
+    first, inverse = batches.distinct(drawn)
+    odds = np.exp(model.log_prob(*batches.repeat(batches.take(step, [0]), len(first)), drawn[first]))
+    assert model.dynamics._exported
+    assert len(first) > 1
+    assert (np.bincount(inverse) / 2000).tolist() == [share(p, 2000) for p in odds]
+    two_agents = data.obs[:1].copy()
+    two_agents[0, :4, :4] = 1, 0
+    assert model.sample(np.r_[data.obs[:1], two_agents], data.action[:2], stream).known.tolist() == [True, False]

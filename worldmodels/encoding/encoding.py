@@ -149,7 +149,7 @@ class Encoding:
     def outcome(self, cells: Tensor, inputs: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
         """The cells and columns that `choices` lead to."""
         if self.moves:
-            cells = torch.from_numpy(self.moves.apply(cells.numpy(), choices.moves.numpy()))
+            cells = self.moves.apply(cells, choices.moves)
         return cells, self.changes.decode(inputs, choices.picks, choices.reals)
 
     def snap(self, raw: np.ndarray) -> np.ndarray:
@@ -176,7 +176,7 @@ class Encoding:
         )
         numbers = [condition.numbers, self.readings.standardised(columns), choices.reals]
         if self.moves:
-            numbers.append(_tile_counts(cells, self.moves) - _tile_counts(condition.cells, self.moves))
+            numbers.append(count_tiles(cells, self.moves.tokens) - count_tiles(condition.cells, self.moves.tokens))
             cells = torch.cat([condition.cells, cells], dim=1)
         tokens = [*condition.tokens, *(later_tokens[place] for place in self._observed_vocabularies), *choices.picks]
         return Condition(cells, tokens, torch.cat([n for n in numbers if n.shape[1]], dim=1), [])
@@ -199,11 +199,7 @@ def _inputs(now: State, action: Batch) -> np.ndarray:
     return np.concatenate([now.columns, now.history, *map(batches.flat, batches.leaves(action))], axis=1)
 
 
-def _tile_counts(cells: Tensor, moves: Moves) -> Tensor:
-    return torch.from_numpy(count_tiles(cells.numpy(), moves.tokens)).float()
-
-
 def _support_points(cells: Tensor, inputs: Tensor, nominal: np.ndarray, moves: Moves | None) -> Tensor:
     """The numbers by which distance from the data is judged. A grid adds how many cells hold each tile."""
     points = inputs[:, torch.from_numpy(np.flatnonzero(~nominal))]
-    return torch.cat([points, _tile_counts(cells, moves).double()], dim=1) if moves else points
+    return torch.cat([points, count_tiles(cells, moves.tokens).double()], dim=1) if moves else points

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from worldmodels.data import batches
 from worldmodels.data.container import record
@@ -46,7 +48,7 @@ class Moves:
             found = [((0, 0, pair // tokens, pair % tokens),) for pair in pairs.tolist()]
         moves = dict.fromkeys([*(previous._numbers if previous and previous.single == single else ()), *found])
         edits = [(number, *edit) for number, move in enumerate(moves, 1) for edit in move]
-        gained = (count_tiles(after, tokens) - count_tiles(cells, tokens)).astype(np.float64)
+        gained = _gained(cells, after, tokens)
         spreads, directions = np.linalg.eigh(gained.T @ gained)
         return cls(
             grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity, directions[:, spreads < 1e-6]
@@ -67,20 +69,19 @@ class Moves:
             table = np.zeros((self.tokens, self.tokens), np.int16)
             table[self.edits[:, 3], self.edits[:, 4]] = self.edits[:, 0]
             moves = table[cells, after]
-        return moves, (self.apply(cells, moves) == after).all(axis=1)
+        return moves, (self.apply(torch.from_numpy(cells), torch.from_numpy(moves)).numpy() == after).all(axis=1)
 
     def lawful(self, cells: np.ndarray, after: np.ndarray) -> np.ndarray:
         """Whether each step conserves what every step in the data did, such as the number of balls."""
-        gained = count_tiles(after, self.tokens) - count_tiles(cells, self.tokens)
+        gained = _gained(cells, after, self.tokens)
         return np.asarray(np.abs(gained @ self.conserved).max(axis=1, initial=0) < 1e-6)
 
-    def apply(self, cells: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    def apply(self, cells: Tensor, moves: Tensor) -> Tensor:
         shifts, new_tokens = self._rewrites
-        rows, anchors = np.nonzero(moves)
-        made = moves[rows, anchors]
-        after = cells.copy()
-        after[rows[:, None], anchors[:, None] + shifts[made]] = new_tokens[made]
-        return after
+        anchors = moves.flatten().nonzero()
+        made = moves.flatten()[anchors[:, 0]].long()
+        places, tokens = (anchors + shifts[made]).flatten(), new_tokens[made].flatten().to(cells.dtype)
+        return cells.flatten().scatter(0, places, tokens).reshape(-1, int(cells.shape[1]))
 
     @cached_property
     def _numbers(self) -> dict[Move, int]:
@@ -88,18 +89,22 @@ class Moves:
         return {tuple((r, c, old, new) for m, r, c, old, new in rows if m == n): n for n in range(1, len(self))}
 
     @cached_property
-    def _rewrites(self) -> tuple[np.ndarray, np.ndarray]:
+    def _rewrites(self) -> tuple[Tensor, Tensor]:
         """Each move's flat offsets and new tokens, (moves, longest). Shorter moves repeat their edits."""
         table = np.zeros((len(self), max(map(len, self._numbers), default=1), 4), np.int64)
         for move, number in self._numbers.items():
             table[number] = np.resize(move, table.shape[1:])
-        return table[..., 0] * self.grid[1] + table[..., 1], table[..., 3]
+        return torch.tensor(table[..., 0] * self.grid[1] + table[..., 1]), torch.tensor(table[..., 3])
 
 
-def count_tiles(cells: np.ndarray, tokens: int) -> np.ndarray:
-    """(n, tokens): how many cells hold each."""
-    slots = cells + tokens * np.arange(len(cells))[:, None]
-    return np.bincount(slots.ravel(), minlength=tokens * len(cells)).reshape(len(cells), tokens)
+def count_tiles(cells: Tensor, tokens: int) -> Tensor:
+    """(n, tokens): how many cells hold each, as floats."""
+    return torch.zeros(cells.shape[0], tokens).scatter_add(1, cells.long(), torch.ones(cells.shape))
+
+
+def _gained(cells: np.ndarray, after: np.ndarray, tokens: int) -> np.ndarray:
+    before, later = (count_tiles(torch.from_numpy(grid), tokens) for grid in (cells, after))
+    return (later - before).double().numpy()
 
 
 def _whole_moves(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.ndarray) -> list[Move] | None:

@@ -1,4 +1,4 @@
-"""A step on columns, traced once and run by ONNX Runtime: a torch call a layer costs more than the layer."""
+"""A step, traced once and run by ONNX Runtime: a torch call a layer costs more than the layer."""
 
 import io
 import warnings
@@ -14,6 +14,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.encoding.columns import FEW
 from worldmodels.encoding.encoding import Encoding
+from worldmodels.encoding.layout import State
 from worldmodels.models.choosers import GivenNoise
 from worldmodels.models.outcome import Outcome
 from worldmodels.models.step import Step
@@ -26,13 +27,14 @@ _INPUTS, _OUTPUTS = ["inputs", "waits", "normal"], ["columns", "payoff", "known"
 
 
 def can_export(encoding: Encoding) -> bool:
-    """Grids branch on their values, and ONNX has no sorted search, which long vocabularies need."""
+    """A grid of many moves a step loops on its values, and ONNX has no sorted search, which long vocabularies need."""
     short = all(len(values) <= FEW for values in encoding.readings.vocabularies.values())
-    return short and len(encoding.changes.options) <= _MOST_CHOICES and encoding.moves is None
+    steady = encoding.moves is None or (encoding.moves.single and len(encoding.moves) > 1)
+    return short and steady and len(encoding.changes.options) <= _MOST_CHOICES
 
 
 class _Flat(nn.Module):
-    """(inputs, noise) to the next columns, the payoff and `known`."""
+    """(inputs, noise) to the next columns, the payoff and `known`. A grid's cells ride behind the columns."""
 
     def __init__(self, step: Step) -> None:
         super().__init__()
@@ -40,18 +42,32 @@ class _Flat(nn.Module):
         self.used = (0, 0)
 
     def forward(self, inputs: Tensor, waits: Tensor, normal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        encoding, noise = self.step.encoding, GivenNoise(waits, normal)
-        condition = encoding.condition(inputs[:, :0], inputs)
+        encoding, noise, cells = self.step.encoding, GivenNoise(waits, normal), inputs[:, :0]
+        if count := encoding.signature.cells:
+            inputs, cells = inputs[:, :-count], inputs[:, -count:].long()
+        condition = encoding.condition(cells, inputs)
         drawn = self.step(condition, inputs, noise)
         self.used = noise.waits_used, noise.normals_used
-        return drawn.columns, drawn.payoff, encoding.known(condition, inputs)
+        parts = [part for part in (drawn.columns, drawn.cells.double()) if int(part.shape[1])]
+        return torch.cat(parts, dim=1) if count else drawn.columns, drawn.payoff, encoding.known(condition, inputs)
+
+
+def _example(step: Step) -> Tensor:
+    """Inputs to trace with. The trace keeps their number of sites, so that is the most that a known state has."""
+    encoding = step.encoding
+    cells = np.zeros(encoding.signature.cells)
+    if encoding.moves and encoding.support:
+        anchors = step.generator.grid.finder.anchors.numpy()
+        cells[:] = anchors.argmin()
+        cells[: int(encoding.support.high[-len(anchors) :][anchors].sum())] = anchors.argmax()
+    return torch.tensor(np.r_[encoding.readings.centre, cells]).repeat(3, 1)
 
 
 class ExportedStep:
     def __init__(self, step: Step) -> None:
         self.layout, flat = step.encoding.layout, _Flat(step).eval()
-        self.is_plain = self.layout.lossless
-        inputs, plenty = torch.tensor(step.encoding.readings.centre).repeat(3, 1), torch.ones(3, 1 << 16)
+        self.is_plain, self.columns = not any(self.layout.parts), len(step.encoding.changes.low)
+        inputs, plenty = _example(step), torch.ones(3, 1 << 16)
         outputs = flat(inputs, plenty, plenty)  # to count the noise that a step takes
         example = (inputs, *(plenty[:, :used] for used in flat.used))
         graph = io.BytesIO()
@@ -80,13 +96,19 @@ class ExportedStep:
         call = self._call(get_ident(), rows)
         if self.is_plain:
             call.run(batches.leaves(obs) + batches.leaves(action), rng)
-            next_obs = self.layout.write(call.columns)
-        else:  # camera frames, which are dear enough to read only once each
-            first, inverse = batches.distinct(obs)
-            now = self.layout.read(batches.take(obs, first)).take(inverse)
-            call.run([now.columns, now.history, *batches.leaves(action)], rng)
-            next_obs = self.layout.write(call.columns, None, obs, np.arange(rows))
-        return Outcome(next_obs, call.reward.copy(), call.ends.astype(bool), call.known.copy())
+            next_obs, known = self.layout.write(call.columns), call.known.copy()
+        else:
+            now = self._read(obs)
+            call.run([now.columns, now.history, *batches.leaves(action), now.cells], rng)
+            columns, cells = call.columns[:, : self.columns], call.columns[:, self.columns :]
+            next_obs, known = self.layout.write(columns, cells, obs, np.arange(rows)), call.known & now.familiar
+        return Outcome(next_obs, call.reward.copy(), call.ends.astype(bool), known)
+
+    def _read(self, obs: Batch) -> State:
+        if self.layout.lossless:
+            return self.layout.read(obs)
+        first, inverse = batches.distinct(obs)  # camera frames are dear enough to read only once each
+        return self.layout.read(batches.take(obs, first)).take(inverse)
 
 
 def _session(graph: bytes, rows: int | None = None) -> Any:

@@ -103,27 +103,28 @@ class MoveChooser(nn.Module):
 
     def walk(self, context: Context, choose: Chooser) -> Path:
         """Skip from move to move, so that the cost follows the number of changes and not of cells."""
-        count, sites = context.site_features.shape[:2]
-        rows = torch.arange(count, device=context.summary.device)
-        order = torch.arange(sites, device=rows.device)
-        moves, cursor = rows.new_zeros(count, sites), torch.zeros_like(rows)
-        kinds = len(self.written) - 1
-        active = rows
-        while kinds and len(active):
-            log_odds = self.log_odds(context, rows[active], moves[active])
-            ahead = order >= cursor[active, None]
-            passes = log_odds[..., 0] * ahead
-            first_move = (log_odds[..., 1:] + (passes.cumsum(dim=1) - passes)[..., None]).exp() * ahead[..., None]
-            odds = F.pad(log_odds.new_zeros(len(rows), sites * kinds), (0, 1), value=1.0)  # the last option stops
-            odds[active] = torch.cat([first_move.flatten(1), passes.sum(dim=1, keepdim=True).exp()], dim=1)
+        sites, kinds = int(context.site_features.shape[1]), len(self.written) - 1
+        order = torch.arange(sites, device=context.summary.device)
+        moves = context.summary.new_zeros(context.summary.shape[0], sites, dtype=torch.long)
+        path, odds = Path(SAME, moves, []), _next_move(self.log_odds(context, SAME, moves))
+        while kinds:
             parents, options = choose(odds.log())
-            rows, site = rows[parents], options // kinds
-            moves = torch.where(order == site[:, None], (options % kinds + 1)[:, None], moves[parents])
-            if self.nearby is None:
+            path, site = path.take(parents), options // kinds
+            path = path._replace(moves=torch.where(order == site[:, None], (options % kinds + 1)[:, None], path.moves))
+            if self.nearby is None or not len(active := (site + 1 < sites).nonzero()[:, 0]):
                 break
-            cursor = site + 1
-            active = (cursor < sites).nonzero()[:, 0]
-        return Path(rows, moves, [])
+            odds = F.pad(odds.new_zeros(len(site), sites * kinds), (0, 1), value=1.0)  # the others can only stop
+            going = path.take(active)
+            odds[active] = _next_move(self.log_odds(context, going.rows, going.moves), order > site[active, None])
+        return path
+
+
+def _next_move(log_odds: Tensor, ahead: Tensor | None = None) -> Tensor:
+    """[N, S * (moves - 1) + 1]: the odds of each move being the first among the sites `ahead`, and last, of none."""
+    passes = log_odds[..., 0] if ahead is None else log_odds[..., 0] * ahead
+    first = (log_odds[..., 1:] + (passes.cumsum(dim=1) - passes)[..., None]).exp()
+    first = first if ahead is None else first * ahead[..., None]
+    return torch.cat([first.flatten(1), passes.sum(dim=1, keepdim=True).exp()], dim=1)
 
 
 class Generator(nn.Module):
@@ -192,7 +193,7 @@ class Generator(nn.Module):
     def choices_of(self, context: Context, path: Path, reals: Tensor) -> Choices:
         moves = path.moves
         if context.sites is not None:
-            moves = moves.new_zeros(len(moves), self.cells).scatter_(1, context.sites.cells[path.rows], moves)
+            moves = moves.new_zeros(moves.shape[0], self.cells).scatter(1, context.sites.cells[path.rows], moves)
         return Choices(moves, path.picks, self.changes.masked(reals, path.picks))
 
     def _after_moves(self, context: Context, path: Path) -> Tensor:

@@ -123,7 +123,8 @@ class SiteFinder(nn.Module):
         can_anchor = self.anchors[cells]
         # Reading a count off an accelerator would stall it, and there the padding costs little.
         count = int(can_anchor.sum(dim=1).max().clamp_min(1)) if cells.is_cpu else cells.shape[1]
-        sites = (~can_anchor).byte().argsort(dim=1, stable=True)[:, :count]
+        order = torch.arange(int(cells.shape[1]), device=cells.device)
+        sites = torch.where(can_anchor, order, order + len(self.neighbours)).topk(count, largest=False).indices
         window = one_hot(self.around(cells + 1, sites), self.values)
         return Sites(sites, window, window @ self.needs == self.needs.sum(dim=0))
 

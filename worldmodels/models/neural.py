@@ -26,6 +26,7 @@ from worldmodels.models.tabular import Tabular
 from worldmodels.models.training import one_thread
 
 _CELLS_A_PASS = 1 << 16  # bounds the memory of one pass through a network
+_GRIDS_OF_AN_ENV = 256
 
 
 @record
@@ -145,8 +146,10 @@ class Neural:
             return [ExportedStep(step) for step in self._steps]
 
     def _sample_networks(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
-        if self._exported is not None and len(self._exported) == 1:
-            return self._exported[0].sample(obs, action, rng)
+        # A large batch of grids comes from a planner or a score, and repeats its rows, which torch reads once each.
+        exported = None if self.encoding.moves and batches.size(action) > _GRIDS_OF_AN_ENV else self._exported
+        if exported is not None and len(exported) == 1:
+            return exported[0].sample(obs, action, rng)
         first, row_of_draw = batches.distinct((obs, action))
         members = self.architecture.members
         # Draws of one row mostly share their nodes, except on a busy grid, where each soon has its own.
@@ -158,8 +161,8 @@ class Neural:
         with one_thread():
             for draws in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
                 member = groups[draws[0]] % members
-                if self._exported is not None:
-                    outcome = self._exported[member].sample(*batches.take((obs, action), draws), rng)
+                if exported is not None:
+                    outcome = exported[member].sample(*batches.take((obs, action), draws), rng)
                 else:
                     rows, inverse = np.unique(row_of_draw[draws], return_inverse=True)
                     outcome = self._steps[member].sample(*batches.take((obs, action), first[rows]), inverse, rng)
