@@ -33,6 +33,8 @@ from worldmodels.simulation.vector import LearnedTransitionVectorEnv
 
 _collect, _fit = partial(collect, progress=False), partial(fit, progress=False)
 
+_COLLECTED = 5000
+
 WORLDS: dict[str, Callable[[], gym.Env]] = {
     "frozenlake": partial(gym.make, "FrozenLake-v1"),
     "taxi": partial(gym.make, "Taxi-v4"),
@@ -163,17 +165,19 @@ def share_of_ppo(world: str, seed: int) -> Result:
     return {"PPO steps/s": 65_536 / seconds, "the env's share of the time": sum(spent) / seconds}
 
 
-def collecting(world: str, seed: int) -> Result:
-    env = WORLDS[world]()
+def collecting(make: Callable[[], Any], seed: int, policy: Callable[[Any], Any] | None = None) -> Result:
+    env = make()
+    copies = getattr(env, "num_envs", 1)
 
     def bare_loop() -> None:
-        env.reset(seed=seed)
-        for _ in range(5000):
-            if any(env.step(env.action_space.sample())[2:4]):
-                env.reset()
+        obs, _ = env.reset(seed=seed)
+        for _ in range(_COLLECTED // copies):
+            obs, _, terminated, truncated, _ = env.step(policy(obs) if policy else env.action_space.sample())
+            if copies == 1 and (terminated or truncated):
+                obs, _ = env.reset()
 
-    ours, bare = seconds_a_call(lambda: _collect(env, 5000, seed=seed)), seconds_a_call(bare_loop)
-    return {"collect steps/s": 5000 / ours, "share of a bare loop's rate": bare / ours}
+    ours = seconds_a_call(lambda: _collect(env, _COLLECTED, policy=policy, seed=seed))
+    return {"collect steps/s": _COLLECTED / ours, "share of a bare loop's rate": seconds_a_call(bare_loop) / ours}
 
 
 def planners(seed: int) -> Result:
@@ -210,7 +214,9 @@ def run(
         "peer-fit": partial(fit_against_peer, peer),
         "pictures": pictures_against_real,
         **{f"ppo-{world}": partial(share_of_ppo, world) for world in ("cartpole", "frozenlake")},
-        **{f"collect-{world}": partial(collecting, world) for world in ("frozenlake", "cartpole", "grid")},
+        **{f"collect-{w}": partial(collecting, WORLDS[w]) for w in ("frozenlake", "cartpole", "acrobot", "grid")},
+        "collect-cartpole-policy": partial(collecting, WORLDS["cartpole"], policy=lambda obs: int(obs[2] > 0)),
+        "collect-cartpole-16-copies": partial(collecting, partial(gym.make_vec, "CartPole-v1", 16, "sync")),
         "start-up": start_up,
         "planners": planners,
         **{f"rates-{w}-{family}": partial(interfaces, w, family) for w, family in zip(WORLDS, families, strict=True)},
