@@ -1,7 +1,6 @@
 """Gather transitions from a real env."""
 
 import contextlib
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +47,7 @@ def collect(
         try:
             with tqdm(total=steps, desc="collect", unit="step", disable=not progress, delay=2, leave=False) as bar:
                 for _ in walk(real, act, recorder, env_seed):
-                    if recorder.rows - bar.n >= _ROWS_A_CHECK:
+                    if recorder.rows - recorder.checked >= _ROWS_A_CHECK:
                         recorder.require_finite()
                         bar.update(recorder.rows - bar.n)
             recorder.require_finite()
@@ -184,13 +183,13 @@ def _walk_vector(env: VectorEnv, act: BatchPolicy, into: _Recorder, seed: int) -
         getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     )
     obs: Batch = batches.copy(env.reset(seed=seed)[0])
-    episode = np.arange(env.num_envs)
-    resetting = np.zeros(env.num_envs, bool)
+    episode, live = np.arange(env.num_envs), np.ones(env.num_envs, bool)
+    columns = into.obs, into.action, into.reward, into.next_obs, into.terminated, into.truncated, into.episode
     ends, overwritten = 0, 0
     while into.rows < into.steps:
         action = act(obs)
         returned: Batch
-        returned, reward, terminated, truncated, info = env.step(copy.deepcopy(action))
+        returned, reward, terminated, truncated, info = env.step(batches.copy(action))
         next_obs, ended = batches.copy(returned), terminated | truncated
         if mode is AutoresetMode.SAME_STEP:
             for index in np.flatnonzero(ended):
@@ -203,16 +202,15 @@ def _walk_vector(env: VectorEnv, act: BatchPolicy, into: _Recorder, seed: int) -
                     "Every final_obs of this vector env equals the observation after the reset, as happens when an env "
                     "reuses its buffer under SAME_STEP. Use autoreset_mode='NextStep', or have the env return copies."
                 )
-        real = np.flatnonzero(~resetting)[: into.steps - into.rows]
-        batches.put(
-            (into.obs, into.action, into.reward, into.next_obs, into.terminated, into.truncated, into.episode),
-            slice(into.rows, into.rows + len(real)),
-            batches.take((obs, action, reward, next_obs, terminated, truncated, episode), real),
-        )
+        real = live.nonzero()[0][: into.steps - into.rows]
+        rows = slice(into.rows, into.rows + len(real))
+        step = obs, action, reward, next_obs, terminated, truncated, episode
+        for column, values in zip(columns, step, strict=True):
+            batches.put(column, rows, batches.take(values, real))
         into.rows += len(real)
-        episode[ended] = episode.max() + 1 + np.arange(ended.sum())
+        episode += env.num_envs * ended  # each copy counts in a series of its own
         if mode is AutoresetMode.NEXT_STEP:
-            resetting = ended
+            live = ~ended
         elif mode is AutoresetMode.DISABLED and ended.any():
             returned, _ = env.reset(options={"reset_mask": ended})
         obs = batches.copy(returned)
