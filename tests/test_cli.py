@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def test_from_an_env_to_an_agent(run):
     assert json.loads(run("evaluate model.wm FrozenLake-v1 -a is_slippery=False --json"))["l1"] < 0.3
     assert "energy score" in run("evaluate model.wm data.wmd --plot")
     assert "real" in run("train model.wm --steps 64 -O n_steps=8 --env FrozenLake-v1")
-    assert "imagined return" in run("train model.wm --algorithm value-iteration")
+    assert re.search(r"obs +action +value.*imagined return", run("train model.wm --algorithm value-iteration"), re.S)
     assert "imagined return" in run("train model.wm --algorithm mpc -O horizon=2 --episodes 2")
     run("rollout model.wm FrozenLake-v1 --policy agent.zip")
     assert Image.open("rollout.png").width == Image.open("report.png").width * 8 // 12

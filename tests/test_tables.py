@@ -277,6 +277,19 @@ def test_logs_read_apart_are_added_and_scored_by_their_labels(read):
         wm.evaluate(fit(may, "tabular"), june)
 
 
+def test_warnings_name_the_right_action_when_a_label_is_only_in_a_last_row(read):
+    data = read("state,act\nnew,run\nworn,run\nbroken,mend\n", obs="state", action="act")
+    assert "action 'run' tried only 2 times" in wm.evaluate(fit(data, "tabular"), data).warnings
+
+
+def test_a_plan_prints_by_labels(read):
+    log = "state,act,pay\nnew,run,4\nworn,run,0\nworn,mend,-1\nnew,mend,-1\nnew,,\n"
+    planner = wm.ValueIteration(fit(read(log, obs="state", action="act", reward="pay"), "tabular"), gamma=0.5)
+    # V(new) = 4 + V(worn) / 2 and V(worn) = -1 + V(new) / 2.
+    header, _, *rows = (line.split() for line in str(planner).splitlines()[1:])
+    assert [header, *rows] == [["state", "act", "value"], ["new", "run", "4.667"], ["worn", "mend", "1.333"]]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [(CLEAN.replace("\n", "\r\n", 2), "mix of LF and CRLF"), (CLEAN.replace("\n2", "\n  \n2", 1), "only spaces")],

@@ -142,8 +142,11 @@ def train(
                 policy = wm.train_agent(
                     world, ALGORITHMS[algorithm], steps=steps or 300_000, seed=seed, options=settings
                 )
+        elif algorithm == "mpc":
+            policy = wm.MPC(world, seed=seed, **settings)
         else:
-            policy = (wm.MPC if algorithm == "mpc" else wm.ValueIteration)(world, seed=seed, **settings)
+            policy = wm.ValueIteration(world, seed=seed, **settings)
+            click.echo(policy)
     if algorithm in ALGORITHMS:
         save_agent(policy, out)
         click.echo(f"Saved {out}")

@@ -1,5 +1,6 @@
 """Exact planning in a model that has finitely many states."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from scipy import sparse
+from tabulate import tabulate
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
@@ -19,6 +21,7 @@ MAX_STATES = 20_000
 _MOST_ACTIONS = 1024
 _BYTES_A_CALL = 1 << 24
 _MOST_SWEEPS, _TOLERANCE = 10_000, 1e-8
+_SHOWN_STATES, _SHOWN_COLUMNS = 30, 12
 
 ToyText = dict[int, dict[int, list[tuple[float, int, float, bool]]]]
 
@@ -97,6 +100,7 @@ class ValueIteration(Planner):
 
     It plans for the states that can be reached from the model's starts, and plans again if `predict` meets
     another. `P` is the model as a toy-text table, and `values` the value of each of `mdp.states`.
+    Printed, it shows the policy.
     """
 
     def __init__(
@@ -126,6 +130,22 @@ class ValueIteration(Planner):
             self._plan(batches.take(obs, new))
         return batches.take(self.mdp.actions, [self._best[key] for key in keys])
 
+    def __str__(self) -> str:
+        planned = np.unique(self.mdp.pair // batches.size(self.mdp.actions))
+        obs, names = batches.take(self.mdp.states, planned), self.model.description
+        heading, states = f"Planned for {len(planned):,} states", batches.as_matrix(obs)
+        if states.shape[1] > _SHOWN_COLUMNS:
+            return heading
+        actions, values = batches.as_matrix(self.act(obs)), self.values[planned]
+        lines = [
+            [*_cells(names.name_obs, states[row]), *_cells(names.name_action, actions[row]), f"{values[row]:.4g}"]
+            for row in np.lexsort(states.T[::-1])[:_SHOWN_STATES]
+        ]
+        obs_names = names.obs_names or ["obs"] * states.shape[1]
+        action_names = names.action_names or ["action"] * actions.shape[1]
+        heading += f"; the first {_SHOWN_STATES}:" if len(planned) > _SHOWN_STATES else ":"
+        return f"{heading}\n{tabulate(lines, [*obs_names, *action_names, 'value'], disable_numparse=True)}"
+
     def _plan(self, starts: Batch) -> tuple[FiniteMDP, np.ndarray]:
         # A few draws are enough to find that a world is far too large, and take a moment instead of minutes.
         explore(self.model, starts, draws=4, max_states=self._max_states, rng=self._rng)
@@ -144,6 +164,10 @@ class ValueIteration(Planner):
         for state in np.unique(mdp.pair // shape[1]):
             self._best.setdefault(keys[state], int(best[state]))
         return mdp, values
+
+
+def _cells(name: Callable[[np.ndarray], dict[str, Any]], row: np.ndarray) -> list[str]:
+    return [value if isinstance(value, str) else f"{value:.10g}" for value in name(row).values() or row]
 
 
 def _all_actions(space: gym.Space) -> Batch:

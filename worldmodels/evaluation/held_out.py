@@ -192,8 +192,8 @@ def _warnings(
     if isinstance(space, gym.spaces.Discrete):
         labels = next((model.description.labels.get(name) for name in model.description.action_names), None)
         for index in np.flatnonzero(experience.action_counts < _FEW)[:10].tolist():
-            count = experience.action_counts[index]
-            name = repr(labels[index]) if labels else space.start + index
+            count, action = experience.action_counts[index], space.start + index
+            name = repr(labels[action]) if labels else action
             how_often = {0: "never tried", 1: "tried only once"}.get(count, f"tried only {count} times")
             warnings.append(f"action {name} {how_often}")
     elif experience.action_coverage < 0.8:
