@@ -40,7 +40,7 @@ _SHORT_PPO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "learning_rate":
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 475, 500, 8, _SHORT_PPO, 1024, 60_000),
     "pendulum": Task("Pendulum-v1", SAC, -200, 800, 1, {"learning_rate": 1e-3}, 400, 10_000),
-    # Dyna's defaults were set without running these two. The second needs `pip install "gymnasium[mujoco]"`.
+    # Dyna's defaults were not tuned on these two. The second needs `pip install "gymnasium[mujoco]"`.
     "acrobot": Task("Acrobot-v1", PPO, -100, 4000, 8, _SHORT_PPO | {"gae_lambda": 0.94, "gamma": 0.99}, 2048, 100_000),
     "inverted": Task("InvertedPendulum-v5", PPO, 950, 1000, 8, _SHORT_PPO | {"gae_lambda": 0.9}, 1024, 60_000),
 }
@@ -130,20 +130,19 @@ def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2,
         case: [run["curve"] for run in runs if "curve" in run] for (case,), runs in grouped(results, "case").items()
     }
     if names := [name for name in TASKS if curves.get(f"dyna-{name}") or curves.get(f"alone-{name}")]:
-        figure = Figure(figsize=(3.4 * len(names), 3.2), layout="constrained")
-        for ax, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-            task, agent = TASKS[name], TASKS[name].algorithm.__name__
-            for way, colour, label in (
-                ("dyna", MODEL_COLOUR, f"{agent} in dyna"),
-                ("alone", REAL_COLOUR, f"{agent} alone"),
-            ):
-                for index, curve in enumerate(curves.get(f"{way}-{name}", [])):
-                    ax.plot(
-                        *np.array(curve).T, ".-", color=colour, alpha=0.6, linewidth=1, label=None if index else label
-                    )
-            ax.axhline(task.solved, color="black", linestyle=":", linewidth=1)
-            ax.set(title=task.env_id, xscale="log", xlabel="real steps", ylabel="real return")
-            ax.minorticks_off()
-            ax.legend(fontsize=8)
-        save_figure(figure, out / "control.png")
+        save_figure(_learning_curves(names, curves), out / "control.png")
     return text
+
+
+def _learning_curves(names: list[str], curves: dict[str, list[Any]]) -> Figure:
+    figure, lines = Figure(figsize=(3.4 * len(names), 3.4), layout="constrained"), {}
+    for ax, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+        task = TASKS[name]
+        for way, colour in (("dyna", MODEL_COLOUR), ("alone", REAL_COLOUR)):
+            for curve in curves.get(f"{way}-{name}", []):
+                (lines[way],) = ax.plot(*np.array(curve).T, ".-", color=colour, alpha=0.6, linewidth=1)
+        lines["solved"] = ax.axhline(task.solved, color="black", linestyle=":", linewidth=1)
+        ax.set(title=f"{task.algorithm.__name__} on {task.env_id}", xlabel="real steps", ylabel="real return")
+        ax.set(xscale="log", xlim=(100, max(12_000, 1.2 * ax.dataLim.xmax)))
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)
+    return figure

@@ -133,7 +133,7 @@ def run(
         for key, runs in grouped(results, "clip", "family").items()
     ]
     headers = ["simulated clip", "family", "valid", "up", "up in the footage", "contrast", "ways from one start"]
-    return table(lines, [*headers, "fit (s)", "peak (GB)"]) + failures(results)
+    return table(lines, [*headers, "fit (s)", "peak so far (GB)"]) + failures(results)
 
 
 def draw(models: dict[str, WorldModel], held_out: Transitions, out: Path) -> None:
@@ -142,12 +142,12 @@ def draw(models: dict[str, WorldModel], held_out: Transitions, out: Path) -> Non
     strips = [("footage\n(simulated)", real)]
     for family, model in models.items():
         strips += [(family, frames) for frames, _ in imagined_passes(model, held_out.obs[:1].repeat(3, axis=0), rng)]
-    figure = Figure(figsize=(11, 0.85 * len(strips)), layout="constrained")
+    figure = Figure(figsize=(11, 0.8 * len(strips)), layout="constrained")
     for ax, (label, frames) in zip(figure.subplots(len(strips)), strips, strict=True):
         shown = frames[np.arange(0, 24, 2).clip(max=len(frames) - 1)]
         ax.imshow(np.hstack(shown), cmap="gray", vmin=0, vmax=255)
         ax.set(xticks=[], yticks=[])
-        ax.set_ylabel(label, rotation=0, ha="right", va="center")
+        ax.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
     save_figure(figure, out / "marble.png")
     episodes = [frames[..., None] for _, frames in strips[:4]]
     save_rollouts(episodes, next(iter(models.values())), out / "marble.gif", simulated=True)
