@@ -19,11 +19,11 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize(
-    "path",
-    sorted((ROOT / "examples").glob("*.py")),
-    ids=lambda path: path.stem,
-)
+# Ray is no dependency, and its example starts a cluster.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "ray_cluster")
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_each_example_runs_at_small_size(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     arguments, expected = SMALL[path.stem]
