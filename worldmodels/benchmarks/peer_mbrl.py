@@ -1,6 +1,6 @@
 """Times mbrl-lib on flat transitions. It runs as a script in the peer's own Python, so it imports nothing of ours.
 
-Usage: python peer_mbrl.py DATA.npz EPOCHS. It prints one line of JSON.
+Usage: python peer_mbrl.py DATA.npz EPOCHS RUNS. It prints one line of JSON.
 """
 
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 
-def main(path: str, epochs: int) -> dict[str, Any]:
+def main(path: str, epochs: int, runs: int) -> dict[str, Any]:
     from mbrl import models
     from mbrl.util import common, replay_buffer
 
@@ -38,16 +38,16 @@ def main(path: str, epochs: int) -> dict[str, Any]:
     env = models.ModelEnv(spaces, model, never_ends, generator=torch.Generator().manual_seed(0))
     drawn = env.step(data["held_action"], env.reset(data["held_obs"]), sample=True)[0]
     result["rmse"] = float(np.sqrt(np.mean(np.square(drawn - data["held_next_obs"]))))
-    for batch in (1, 256):
+    for batch, steps in ((1, 500), (256, 150)):  # about 50 ms a run
         state, best = env.reset(obs[:batch]), np.inf
-        for _ in range(7):
+        for _ in range(runs):
             start = time.perf_counter()
-            for _ in range(300):
+            for _ in range(steps):
                 env.step(action[:batch], dict(state), sample=True)
-            best = min(best, (time.perf_counter() - start) / 300)
+            best = min(best, (time.perf_counter() - start) / steps)
         result[f"rate_{batch}"] = batch / best
     return result
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(main(sys.argv[1], *map(int, sys.argv[2:]))))

@@ -34,6 +34,7 @@ from worldmodels.simulation.vector import LearnedTransitionVectorEnv
 _collect, _fit = partial(collect, progress=False), partial(fit, progress=False)
 
 _COLLECTED = 5000
+_PEER_RUNS = 50  # for each side of a ratio, so that both outlast a slow second of the machine
 
 WORLDS: dict[str, Callable[[], gym.Env]] = {
     "frozenlake": partial(gym.make, "FrozenLake-v1"),
@@ -47,14 +48,14 @@ WORLDS: dict[str, Callable[[], gym.Env]] = {
 }
 
 
-def seconds_a_call(function: Callable[[], Any]) -> float:
-    """The best of five runs of about 50 ms, after a first call that may build caches."""
+def seconds_a_call(function: Callable[[], Any], runs: int = 5) -> float:
+    """The best of some runs of about 50 ms, after a first call that may build caches."""
     function()
     number = max(1, int(0.05 / timed(function)[1]))
-    return min(timeit.repeat(function, number=number, repeat=5)) / number
+    return min(timeit.repeat(function, number=number, repeat=runs)) / number
 
 
-def step_rate(env: Any) -> float:
+def step_rate(env: Any, runs: int = 5) -> float:
     """Steps a second under random actions, resets included."""
     count = getattr(env, "num_envs", 1)
     is_sb3 = hasattr(env, "step_wait") and not isinstance(env, gym.vector.VectorEnv)
@@ -67,7 +68,7 @@ def step_rate(env: Any) -> float:
         if terminated or truncated:
             env.reset()
 
-    return count / seconds_a_call(step_single if isinstance(env, gym.Env) else lambda: env.step(next(actions)))
+    return count / seconds_a_call(step_single if isinstance(env, gym.Env) else lambda: env.step(next(actions)), runs)
 
 
 def interfaces(world: str, family: str, seed: int) -> Result:
@@ -103,7 +104,8 @@ def _peer(python: str | None, data: Transitions, held_out: Transitions, epochs: 
         arrays |= {prefix + name: flat(data.observation_space, getattr(rows, name)) for name in ("obs", "next_obs")}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "data.npz"), **arrays)
-        command = [python, "-I", str(Path(__file__).with_name("peer_mbrl.py")), f"{folder}/data.npz", str(epochs)]
+        command = [python, "-I", str(Path(__file__).with_name("peer_mbrl.py")), f"{folder}/data.npz"]
+        command += [str(epochs), str(_PEER_RUNS)]
         return dict(json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
 
 
@@ -111,7 +113,8 @@ def steps_against_peer(world: str, family: str, peer: str | None, seed: int) -> 
     data = _collect(WORLDS[world](), 10_000, seed=seed)
     model = _fit(data, family, seed=seed, steps=1000)
     theirs = _peer(peer, data, data[:10], epochs=2)
-    alone, together = step_rate(LearnedTransitionEnv(model)), step_rate(LearnedTransitionVectorEnv(model, 256))
+    alone = step_rate(LearnedTransitionEnv(model), _PEER_RUNS)
+    together = step_rate(LearnedTransitionVectorEnv(model, 256), _PEER_RUNS)
     return {
         "steps/s alone": alone,
         "mbrl-lib alone": theirs["rate_1"],
