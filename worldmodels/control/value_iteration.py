@@ -132,11 +132,11 @@ class ValueIteration(Planner):
 
     def __str__(self) -> str:
         planned = np.unique(self.mdp.pair // batches.size(self.mdp.actions))
-        obs, names = batches.take(self.mdp.states, planned), self.model.description
-        heading, states = f"Planned for {len(planned):,} states", batches.as_matrix(obs)
-        if states.shape[1] > _SHOWN_COLUMNS:
+        heading, names = f"Planned for {len(planned):,} states", self.model.description
+        if batches.as_matrix(batches.take(self.mdp.states, [0])).size > _SHOWN_COLUMNS:
             return heading
-        actions, values = batches.as_matrix(self.act(obs)), self.values[planned]
+        obs, values = batches.take(self.mdp.states, planned), self.values[planned]
+        states, actions = batches.as_matrix(obs), batches.as_matrix(self.act(obs))
         lines = [
             [*_cells(names.name_obs, states[row]), *_cells(names.name_action, actions[row]), f"{values[row]:.4g}"]
             for row in np.lexsort(states.T[::-1])[:_SHOWN_STATES]

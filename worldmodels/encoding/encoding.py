@@ -17,7 +17,7 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.changes import Changes
 from worldmodels.encoding.columns import Domain, Readings
 from worldmodels.encoding.layout import Layout, State, column_domain, join_domains
-from worldmodels.encoding.moves import Moves, count_tiles
+from worldmodels.encoding.moves import Moves, count_tiles, tiles_gained
 from worldmodels.encoding.support import Support
 
 
@@ -176,7 +176,7 @@ class Encoding:
         )
         numbers = [condition.numbers, self.readings.standardised(columns), choices.reals]
         if self.moves:
-            numbers.append(count_tiles(cells, self.moves.tokens) - count_tiles(condition.cells, self.moves.tokens))
+            numbers.append(tiles_gained(condition.cells, cells, self.moves.tokens))
             cells = torch.cat([condition.cells, cells], dim=1)
         tokens = [*condition.tokens, *(later_tokens[place] for place in self._observed_vocabularies), *choices.picks]
         return Condition(cells, tokens, torch.cat([n for n in numbers if n.shape[1]], dim=1), [])

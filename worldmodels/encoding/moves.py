@@ -48,7 +48,7 @@ class Moves:
             found = [((0, 0, pair // tokens, pair % tokens),) for pair in pairs.tolist()]
         moves = dict.fromkeys([*(previous._numbers if previous and previous.single == single else ()), *found])
         edits = [(number, *edit) for number, move in enumerate(moves, 1) for edit in move]
-        gained = _gained(cells, after, tokens)
+        gained = tiles_gained(torch.from_numpy(cells), torch.from_numpy(after), tokens).double().numpy()
         spreads, directions = np.linalg.eigh(gained.T @ gained)
         return cls(
             grid, tokens, single, np.array(edits, np.int64).reshape(-1, 5), rarity, directions[:, spreads < 1e-6]
@@ -73,7 +73,7 @@ class Moves:
 
     def lawful(self, cells: np.ndarray, after: np.ndarray) -> np.ndarray:
         """Whether each step conserves what every step in the data did, such as the number of balls."""
-        gained = _gained(cells, after, self.tokens)
+        gained = tiles_gained(torch.from_numpy(cells), torch.from_numpy(after), self.tokens).numpy()
         return np.asarray(np.abs(gained @ self.conserved).max(axis=1, initial=0) < 1e-6)
 
     def apply(self, cells: Tensor, moves: Tensor) -> Tensor:
@@ -102,9 +102,8 @@ def count_tiles(cells: Tensor, tokens: int) -> Tensor:
     return torch.zeros(cells.shape[0], tokens).scatter_add(1, cells.long(), torch.ones(cells.shape))
 
 
-def _gained(cells: np.ndarray, after: np.ndarray, tokens: int) -> np.ndarray:
-    before, later = (count_tiles(torch.from_numpy(grid), tokens) for grid in (cells, after))
-    return (later - before).double().numpy()
+def tiles_gained(cells: Tensor, after: Tensor, tokens: int) -> Tensor:
+    return count_tiles(after, tokens) - count_tiles(cells, tokens)
 
 
 def _whole_moves(cells: np.ndarray, after: np.ndarray, width: int, rarity: np.ndarray) -> list[Move] | None:
