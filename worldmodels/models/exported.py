@@ -1,6 +1,7 @@
 """A step, traced once and run by ONNX Runtime: a torch call a layer costs more than the layer."""
 
 import io
+import os
 import warnings
 from functools import lru_cache
 from threading import get_ident
@@ -113,8 +114,10 @@ class ExportedStep:
 
 def _session(graph: bytes, rows: int | None = None) -> Any:
     """Knowing the number of `rows` spares the runtime some work in each layer."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read once, as the library loads
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()  # in case the user's program loaded it first
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level, options.enable_mem_reuse = 1, 3, rows is None
     if rows is not None:
