@@ -1,6 +1,6 @@
 """Times mbrl-lib on flat transitions. It runs as a script in the peer's own Python, so it imports nothing of ours.
 
-Usage: python peer_mbrl.py DATA.npz EPOCHS RUNS. It prints one line of JSON.
+Usage: python peer_mbrl.py DATA.npz RUNS. It prints one line of JSON.
 """
 
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 
-def main(path: str, epochs: int, runs: int) -> dict[str, Any]:
+def main(path: str, runs: int) -> dict[str, Any]:
     from mbrl import models
     from mbrl.util import common, replay_buffer
 
@@ -26,18 +26,15 @@ def main(path: str, epochs: int, runs: int) -> dict[str, Any]:
     buffer.add_batch(obs, action, data["next_obs"], data["reward"], data["terminated"], data["truncated"])
     trainer = models.ModelTrainer(model, optim_lr=1e-3, weight_decay=1e-5)
 
-    start = time.perf_counter()
     model.update_normalizer(buffer.get_all())
-    trainer.train(*common.get_basic_buffer_iterators(buffer, 256, 0.1, shuffle_each_epoch=True), num_epochs=epochs)
-    result: dict[str, Any] = {"fit_seconds": time.perf_counter() - start}
+    trainer.train(*common.get_basic_buffer_iterators(buffer, 256, 0.1, shuffle_each_epoch=True), num_epochs=2)
+    result: dict[str, Any] = {}
 
     def never_ends(action: torch.Tensor, next_obs: torch.Tensor) -> torch.Tensor:
         return torch.zeros(len(next_obs), 1, dtype=torch.bool)
 
     spaces = type("Spaces", (), {"observation_space": None, "action_space": None})
     env = models.ModelEnv(spaces, model, never_ends, generator=torch.Generator().manual_seed(0))
-    drawn = env.step(data["held_action"], env.reset(data["held_obs"]), sample=True)[0]
-    result["rmse"] = float(np.sqrt(np.mean(np.square(drawn - data["held_next_obs"]))))
     for batch, steps in ((1, 500), (256, 150)):  # about 50 ms a run
         state, best = env.reset(obs[:batch]), np.inf
         for _ in range(runs):
@@ -50,4 +47,4 @@ def main(path: str, epochs: int, runs: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], *map(int, sys.argv[2:]))))
+    print(json.dumps(main(sys.argv[1], int(sys.argv[2]))))

@@ -91,7 +91,7 @@ def interfaces(world: str, family: str, seed: int) -> Result:
     }
 
 
-def _peer(python: str | None, data: Transitions, held_out: Transitions, epochs: int) -> dict[str, float]:
+def _peer(python: str | None, data: Transitions) -> dict[str, float]:
     if python is None:
         raise ValueError("Pass the Python of a venv that has mbrl-lib, as -O peer=PATH.")
 
@@ -99,20 +99,19 @@ def _peer(python: str | None, data: Transitions, held_out: Transitions, epochs: 
         return np.array([gym.spaces.flatten(space, row) for row in batch], np.float32)
 
     arrays: dict[str, Any] = {name: getattr(data, name) for name in ("reward", "terminated", "truncated")}
-    for prefix, rows in (("", data), ("held_", held_out)):
-        arrays[f"{prefix}action"] = flat(data.action_space, rows.action)
-        arrays |= {prefix + name: flat(data.observation_space, getattr(rows, name)) for name in ("obs", "next_obs")}
+    arrays["action"] = flat(data.action_space, data.action)
+    arrays |= {name: flat(data.observation_space, getattr(data, name)) for name in ("obs", "next_obs")}
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "data.npz"), **arrays)
         command = [python, "-I", str(Path(__file__).with_name("peer_mbrl.py")), f"{folder}/data.npz"]
-        command += [str(epochs), str(_PEER_RUNS)]
+        command += [str(_PEER_RUNS)]
         return dict(json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
 
 
 def steps_against_peer(world: str, family: str, peer: str | None, seed: int) -> Result:
     data = _collect(WORLDS[world](), 10_000, seed=seed)
     model = _fit(data, family, seed=seed, steps=1000)
-    theirs = _peer(peer, data, data[:10], epochs=2)
+    theirs = _peer(peer, data)
     alone = step_rate(LearnedTransitionEnv(model), _PEER_RUNS)
     together = step_rate(LearnedTransitionVectorEnv(model, 256), _PEER_RUNS)
     return {
@@ -122,28 +121,6 @@ def steps_against_peer(world: str, family: str, peer: str | None, seed: int) -> 
         "steps/s at 256": together,
         "mbrl-lib at 256": theirs["rate_256"],
         "times, at 256": together / theirs["rate_256"],
-    }
-
-
-def fit_against_peer(peer: str | None, seed: int) -> Result:
-    data, held_out = _collect("CartPole-v1", 10_000, seed=seed), _collect("CartPole-v1", 5000, seed=seed + 1000)
-    theirs = _peer(peer, data, held_out, epochs=300)
-
-    def error_and_time(**options: Any) -> tuple[float, float]:
-        model, seconds = timed(_fit, data, "density", seed=seed, **options)
-        drawn = model.with_task(unknown="flag").sample(held_out.obs, held_out.action, np.random.default_rng(seed))
-        return float(np.sqrt(np.square(drawn.next_obs - held_out.next_obs).mean())), seconds
-
-    runs = (error_and_time(steps=steps) for steps in (50, 100, 200, 400, 800, 1600))
-    soonest = next((seconds for error, seconds in runs if error <= theirs["rmse"]), np.inf)
-    error, seconds = error_and_time()
-    return {
-        "RMSE": error,
-        "mbrl-lib's RMSE": theirs["rmse"],
-        "fit (s)": seconds,
-        "mbrl-lib's fit (s)": theirs["fit_seconds"],
-        "to its error (s)": soonest,
-        "times sooner": theirs["fit_seconds"] / soonest,
     }
 
 
@@ -214,7 +191,6 @@ def run(
             for world in ("cartpole", "frozenlake")
             for family in ("sgan", "density")
         },
-        "peer-fit": partial(fit_against_peer, peer),
         "pictures": pictures_against_real,
         **{f"ppo-{world}": partial(share_of_ppo, world) for world in ("cartpole", "frozenlake")},
         **{f"collect-{w}": partial(collecting, WORLDS[w]) for w in ("frozenlake", "cartpole", "acrobot", "grid")},
