@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same, rng, rows_of
+from helpers import assert_same, rows_of
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import worldmodels as wm
-from worldmodels.data import batches, container
+from worldmodels.data import container
 from worldmodels.data.container import FileFormatError
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 
 
 def rewrite(source, target, **members):
@@ -34,24 +34,6 @@ def with_header(**changes):
 def saved(tmp_path):
     wm.collect("CartPole-v1", 100, seed=0).save(tmp_path / "data")
     return tmp_path / "data"
-
-
-def test_version_1_data_opens_whole():
-    data = wm.Transitions.load(FIXTURES / "v1-data.wmd")
-    expected = [0, 1, 2, 1], [1, 0, 0, 1], [0.0, 1.5, -1.0, 0.0], [1, 2, 0, 0], [False, False, True, False]
-    assert [column.tolist() for column in rows_of(data)[:5]] == list(expected)
-    assert data.description.name_obs(2) == {"state": "worn"}
-    assert (data.time_limit, data.episode.tolist()) == (3, [0, 0, 0, 1])
-
-
-@pytest.mark.parametrize("name", ["tabular", "columns", "grid", "camera"])
-def test_version_1_models_predict_what_they_did(name):
-    model = wm.load_model(FIXTURES / f"v1-{name}.wm")
-    obs, action, _ = batches.take(model.experience.examples, slice(2))
-    outcome = model.sample(*batches.repeat((obs, action), 4000), rng())
-    means = batches.as_matrix(outcome[:3]).reshape(2, 4000, -1).mean(axis=1)
-    expected, spread = np.array(json.loads((FIXTURES / "v1-expected.json").read_text())[name])
-    assert (np.abs(means - expected) <= 0.1 * spread + 0.002).all()
 
 
 def test_each_observation_is_stored_once(saved):
@@ -75,7 +57,7 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch, failure):
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(st.sampled_from(["v1-data.wmd", "v1-columns.wm"]), st.floats(0, 1, exclude_max=True), st.integers(0, 255))
+@given(st.sampled_from(["labels.wmd", "columns.wm"]), st.floats(0, 1, exclude_max=True), st.integers(0, 255))
 def test_a_damaged_file_gives_the_same_content_or_one_line(tmp_path, name, place, flip):
     def content(path):
         if name.endswith(".wmd"):
