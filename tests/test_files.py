@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import worldmodels as wm
-from worldmodels.data import container
-from worldmodels.data.container import FileFormatError
+from worldmodels.storage import container
+from worldmodels.storage.container import FileFormatError
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from worldmodels.control.mpc import MPC
     from worldmodels.control.value_iteration import ValueIteration
     from worldmodels.data.collect import collect
-    from worldmodels.data.minari import read_minari
-    from worldmodels.data.table import read_table
+    from worldmodels.data.readers.minari import read_minari
+    from worldmodels.data.readers.table import read_table
+    from worldmodels.data.readers.video import read_video
     from worldmodels.data.transitions import Transitions
-    from worldmodels.data.video import read_video
     from worldmodels.evaluation.compare import compare
     from worldmodels.evaluation.evaluate import evaluate
     from worldmodels.models.families import fit
@@ -65,9 +65,9 @@ _HOMES = {
     "fit": "models.families",
     "load_model": "models.world_model",
     "make_sb3_env": "simulation.sb3",
-    "read_minari": "data.minari",
-    "read_table": "data.table",
-    "read_video": "data.video",
+    "read_minari": "data.readers.minari",
+    "read_table": "data.readers.table",
+    "read_video": "data.readers.video",
     "train_agent": "control.agents",
 }
 

@@ -10,8 +10,8 @@ import numpy as np
 from worldmodels.benchmarks.runner import Case, Result, run_cases, timed
 from worldmodels.data import batches
 from worldmodels.data.collect import collect
-from worldmodels.data.minari import read_minari
-from worldmodels.data.table import read_table
+from worldmodels.data.readers.minari import read_minari
+from worldmodels.data.readers.table import read_table
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.features import Features
 from worldmodels.models.families import fit

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from worldmodels.benchmarks.runner import Job, Result, choose, failures, grouped, run_jobs, summary, table, timed
 from worldmodels.benchmarks.scaling import peak_gigabytes
 from worldmodels.benchmarks.tracker import Tracker, Verdict
+from worldmodels.data.readers.video import read_video
 from worldmodels.data.transitions import Transitions
-from worldmodels.data.video import read_video
 from worldmodels.envs.marble import simulated_footage
 from worldmodels.envs.marble_scene import MarbleScene
 from worldmodels.evaluation.figures import save_figure

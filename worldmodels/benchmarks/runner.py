@@ -17,8 +17,8 @@ import joblib
 from tabulate import tabulate
 from tqdm.auto import tqdm
 
-from worldmodels.data.container import atomic_path
 from worldmodels.models.training import one_thread
+from worldmodels.storage.container import atomic_path
 
 Result = dict[str, Any]
 Case = Callable[..., Result]  # from a seed to named figures

@@ -12,7 +12,7 @@ import numpy as np
 
 from worldmodels.benchmarks.runner import Result, timed
 from worldmodels.data.collect import collect
-from worldmodels.data.table import read_table
+from worldmodels.data.readers.table import read_table
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.evaluate import evaluate
 from worldmodels.models.families import fit

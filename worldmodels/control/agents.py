@@ -13,12 +13,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 from tqdm.auto import tqdm
 
-from worldmodels.data.container import atomic_path
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel
 from worldmodels.simulation.adapters import ActionAdapter
 from worldmodels.simulation.sb3 import make_sb3_env
+from worldmodels.storage.container import atomic_path
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 N_ENVS = 64

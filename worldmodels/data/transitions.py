@@ -9,10 +9,11 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.data import batches, container, inference
+from worldmodels.data import batches, inference
 from worldmodels.data.batches import Batch
 from worldmodels.data.matching import in_terms_of
 from worldmodels.data.spaces import as_batch, leaf_spaces, require_same_spaces
+from worldmodels.storage import container
 
 _ROW_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "episode", "is_start")
 _LEAST_SPLIT_UNITS = 10

@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from worldmodels.data.container import record
 from worldmodels.data.inference import stack_axis
 from worldmodels.data.randomness import seeded_globals
 from worldmodels.encoding.autoencoder import CODE_NOISE, MEASURED, Autoencoder, train_autoencoder
 from worldmodels.encoding.columns import Domain
 from worldmodels.encoding.interruption import Interruption
 from worldmodels.encoding.tiles import as_pictures
+from worldmodels.storage.container import record
 
 _LEAST_SIDE = 16
 _PLACE_NOISE = 0.2  # pixels

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.data.container import record
 from worldmodels.encoding.columns import Domain, extended, rescaled, spread
 from worldmodels.encoding.options import Options, find_options
+from worldmodels.storage.container import record
 
 
 @record

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from worldmodels.data.container import record
+from worldmodels.storage.container import record
 
 FEW = 64  # the most values or moves that a column of numbers may have and still be treated as categories
 _WAVES = (2.0, 4.0, 8.0, 16.0)  # radians a standard deviation

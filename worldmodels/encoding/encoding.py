@@ -11,7 +11,6 @@ from torch import Tensor
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import record
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.changes import Changes
@@ -19,6 +18,7 @@ from worldmodels.encoding.columns import Domain, Readings
 from worldmodels.encoding.layout import Layout, State, column_domain, join_domains
 from worldmodels.encoding.moves import Moves, count_tiles, tiles_gained
 from worldmodels.encoding.support import Support
+from worldmodels.storage.container import record
 
 
 class Condition(NamedTuple):

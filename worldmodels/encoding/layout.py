@@ -9,13 +9,13 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import record
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.camera import Camera, CameraConfig, looks_like_camera
 from worldmodels.encoding.columns import Domain
 from worldmodels.encoding.moves import Moves
 from worldmodels.encoding.tiles import Tiles
+from worldmodels.storage.container import record
 
 _MOST_TOKENS_IN_A_VECTOR = 3
 _LEAST_CELLS, _MOST_CELLS = 3, 2048

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from worldmodels.data import batches
-from worldmodels.data.container import record
+from worldmodels.storage.container import record
 
 MAX_WHOLE_MOVES = 256
 Move = tuple[tuple[int, int, int, int], ...]  # (rows down, columns right, old token, new token) from the anchor cell

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worldmodels.data.container import record
 from worldmodels.encoding.columns import FEW, Domain
+from worldmodels.storage.container import record
 
 MAX_OPTIONS = 4096  # `FEW`, for a column whose space says that it is categorical
 _MAX_STEPS = 32

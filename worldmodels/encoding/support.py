@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from worldmodels.data.container import record
 from worldmodels.encoding.columns import rescaled, spread
+from worldmodels.storage.container import record
 
 _LANDMARKS, _SAMPLE = 48, 50_000
 _MARGIN = 0.5  # how far past the range seen a column may go, as a share of that range

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from worldmodels.data import batches
-from worldmodels.data.container import record
+from worldmodels.storage.container import record
 
 MAX_TILES = 64
 _SAMPLE = 200  # pictures on which tile sizes are compared

@@ -10,7 +10,6 @@ from PIL import Image, ImageDraw
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import atomic_path
 from worldmodels.data.policies import BatchPolicy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
@@ -20,6 +19,7 @@ from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, sav
 from worldmodels.models.world_model import WorldModel
 from worldmodels.simulation.env import LearnedTransitionEnv
 from worldmodels.simulation.pictures import is_picture, to_rgb
+from worldmodels.storage.container import atomic_path
 
 _PANEL, _MARGIN, _CAPTION = 160, 6, 18
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import record
 from worldmodels.data.spaces import bounds, leaf_spaces
 from worldmodels.data.transitions import Transitions
+from worldmodels.storage.container import record
 
 _MOST_STARTS, _MOST_EXAMPLES, _SAMPLE_BYTES = 4096, 1024, 8 << 20
 

@@ -11,7 +11,6 @@ from torch import nn
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import record
 from worldmodels.data.randomness import seeded_globals
 from worldmodels.encoding.encoding import Encoding, Signature
 from worldmodels.models.choosers import Branches
@@ -24,6 +23,7 @@ from worldmodels.models.remembered import tabulate
 from worldmodels.models.step import Step
 from worldmodels.models.tabular import Tabular
 from worldmodels.models.training import one_thread
+from worldmodels.storage.container import record
 
 _CELLS_A_PASS = 1 << 16  # bounds the memory of one pass through a network
 _GRIDS_OF_AN_ENV = 256

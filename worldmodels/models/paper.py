@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from worldmodels.data import batches
-from worldmodels.data.container import record
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
 from worldmodels.encoding.layout import Layout
 from worldmodels.encoding.tiles import as_pictures
 from worldmodels.models.critic import Proposal
 from worldmodels.models.losses import Score, noise_loss
+from worldmodels.storage.container import record
 
 WIDTH, NOISE, LEAK = 512, 128, 0.001
 _LARGE = 64  # pictures this wide get the marble's third convolution

@@ -8,9 +8,9 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.container import record
 from worldmodels.data.transitions import Transitions
 from worldmodels.models.outcome import Outcome
+from worldmodels.storage.container import record
 
 _FEW_VALUES, _LEAST_REPEATS = 16, 4
 _MOST_DENSE = 1 << 22

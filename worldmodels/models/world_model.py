@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.data import batches, container
+from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import as_batch
 from worldmodels.data.transitions import Description
@@ -18,6 +18,7 @@ from worldmodels.models.experience import Experience
 from worldmodels.models.neural import Neural
 from worldmodels.models.outcome import Dynamics, Outcome
 from worldmodels.models.tabular import Tabular
+from worldmodels.storage import container
 
 __all__ = ["Outcome", "UnknownStateError", "WorldModel", "as_model", "load_model"]
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from worldmodels.data.container import MAX_ARRAY_BYTES
 from worldmodels.data.inference import MAX_DISCRETE_SPAN
-from worldmodels.data.table_file import TableFile
+from worldmodels.data.readers.table_file import TableFile
+from worldmodels.storage.container import MAX_ARRAY_BYTES
 
 Role = Literal["value", "number", "flag", "id", "time"]  # a value may be a number, a list of numbers or a text label
 

@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.data.inference import infer_space
-from worldmodels.data.log import Links, Log, link_rows, suspected_resets
-from worldmodels.data.table_cells import Cells, Role, read_cells
-from worldmodels.data.table_file import Dialect, TableFile
+from worldmodels.data.readers.log import Links, Log, link_rows, suspected_resets
+from worldmodels.data.readers.table_cells import Cells, Role, read_cells
+from worldmodels.data.readers.table_file import Dialect, TableFile
 from worldmodels.data.transitions import Description, Transitions
 
 Names = str | Sequence[str]

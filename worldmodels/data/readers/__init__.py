@@ -1,0 +1,1 @@
+"""Logs and footage as transitions: tables, Minari data sets and video."""
