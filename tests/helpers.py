@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 import warnings
 
 import gymnasium as gym
@@ -8,10 +10,11 @@ from gymnasium.utils.env_checker import check_env as gymnasium_check
 from stable_baselines3.common.env_checker import check_env as sb3_check
 
 import worldmodels as wm
+from worldmodels import families
 from worldmodels.data import batches
 
-NEURAL = ["sgan", "gp-wgan", "deterministic", "density"]
-FAMILIES = [*NEURAL, "tabular"]
+FAMILIES = list(families.FAMILIES)
+NEURAL = [name for name in FAMILIES if name != "tabular"]
 
 
 def rng(seed=0):
@@ -47,6 +50,21 @@ def check_both(env):
 
 def rollout(env, seed=3, steps=60):
     return rows_of(wm.collect(env, steps, seed=seed))
+
+
+def check_contract(model, env_id):
+    """What every learned env promises, whatever its family."""
+    env, real = wm.LearnedTransitionEnv(model), gym.make(env_id)
+    assert (env.observation_space, env.action_space) == (real.observation_space, real.action_space)
+    assert env.max_episode_steps == real.spec.max_episode_steps
+    check_both(env)
+    env.reset(seed=1)
+    action = env.action_space.sample()
+    twins = [copy.deepcopy(env), pickle.loads(pickle.dumps(env))]
+    expected = env.step(action)[:4]
+    for twin in twins:
+        assert_same(twin.step(action)[:4], expected)
+    assert_same(rollout(env), rollout(env))
 
 
 class Counter(gym.Env):

@@ -70,7 +70,7 @@ def test_two_things_that_move_at_once_both_stay_on_the_grid():
 
     model = fit(wm.Transitions.from_arrays(obs=draw(places), next_obs=draw(moved)), "density", steps=700)
     drawn = model.sample(draw(places[:2000]), np.zeros(2000, int), rng()).next_obs
-    assert not model.dynamics.encoding.moves.single
+    assert not model.dynamics.codec.moves.single
     assert (drawn.sum(axis=(1, 2)) == 1).all(axis=1).mean() > 0.995
 
 

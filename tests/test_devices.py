@@ -1,17 +1,14 @@
-import copy
-
 import gymnasium as gym
+import optree
 import pytest
 import torch
 from helpers import NEURAL, fit, rng
 
 import worldmodels as wm
-from worldmodels.models import recipes
-from worldmodels.models.training import Descent, map_tensors, take
-
-
-class MetaGenerator(torch.Generator):
-    device = torch.device("meta")
+from worldmodels.families import neural
+from worldmodels.nets.weights import weights_of
+from worldmodels.training.examples import to_device
+from worldmodels.training.optimiser import Optimiser
 
 
 @pytest.mark.parametrize(
@@ -23,27 +20,23 @@ class MetaGenerator(torch.Generator):
 )
 def test_a_training_step_stays_on_its_device_and_reads_nothing_back(env_id, family, recipe, monkeypatch):
     """The meta device has shapes and no values, so a host read or a stray CPU tensor is an error."""
-    stepped = []
+    stepped, plans = [], {}
 
-    def step_on_meta(network, family, encoding, examples, run):
-        twin = copy.deepcopy(network).to("meta")
-        run = run._replace(rng=MetaGenerator())
-        rows = map_tensors(lambda tensor: tensor.to("meta"), take(examples.rows, torch.arange(8)))
-        if recipe == "paper":
-            plan = recipes._paper_plan(twin, family, run)
-        else:
-            plan = recipes._fast_plan(twin, family, encoding, examples, run)
-        for _ in range(5):
-            plan.objective.step(rows, torch.ones(8, device="meta"), 0.5)
+    def one_step(name, objective, examples, budget, rng, job):
+        plans.setdefault(job.device.type, []).append(budget)
+        rows, weight = to_device(next(examples.batches(10, rng)), job.device)
+        assert not any(tensor.dtype == torch.float64 for tensor in optree.tree_leaves((rows, weight)))  # as on mps
+        objective.step(rows, weight, 0.5)
 
-    monkeypatch.setattr(recipes, "_schedule", lambda *_: (1, 8))
-    monkeypatch.setattr(recipes, "_start_simple", lambda *_: None)  # set-up, and no part of a step
-    monkeypatch.setattr("worldmodels.models.neural_fit.train_member", step_on_meta)
+    monkeypatch.setattr(neural, "train", one_step)
+    monkeypatch.setattr(neural, "weights_of", lambda networks: weights_of(networks.to_empty(device="cpu")))
     monkeypatch.setattr(
-        Descent, "step", lambda self, loss, _: stepped.append(loss) or loss.backward(inputs=self.parameters)
+        Optimiser, "step", lambda self, loss, _: stepped.append(loss) or loss.backward(retain_graph=True)
     )
-    fit(wm.collect(env_id, 300, seed=0), family, recipe=recipe, steps=1)
+    for device in ("cpu", "meta"):
+        fit(wm.collect(env_id, 300, seed=0), family, recipe=recipe, device=device)
     assert stepped[-1].is_meta
+    assert plans["meta"] == plans["cpu"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
 def rewrite(source, target, **members):
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():
-            change = members.get(name.split(".")[0].replace("0", "first"), lambda content: content)
+            change = members.get(name.split(".")[0].replace("obs", "first"), lambda content: content)
             new.writestr(name, change(old.read(name)))
     return target
 

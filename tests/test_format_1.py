@@ -20,7 +20,9 @@ def assert_same_distribution(drawn, expected):
     # Five standard errors of the difference, and a little for rounding.
     tolerance = 5 * np.sqrt(2 / values.shape[1]) * np.maximum(spread, expected[1]) + 1e-5 + 1e-5 * np.abs(mean)
     assert (np.abs(mean - expected[0]) <= tolerance + 0.01 * (values.shape[2] > 200)).all()
-    assert np.linalg.norm(spread) == pytest.approx(np.linalg.norm(expected[1]), rel=0.1, abs=1e-4)
+    squares = np.square(values - mean[:, None]).sum(axis=2)
+    tolerance = 5 * np.sqrt(2 / values.shape[1]) * squares.std(axis=1) + 1e-3 * squares.mean(axis=1) + 1e-3
+    assert (np.abs(squares.mean(axis=1) - np.square(expected[1]).sum(axis=1)) <= tolerance).all()
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,5 +1,3 @@
-import copy
-import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +7,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
-from helpers import FAMILIES, Counter, assert_same, check_both, fit, rng, rollout, share
+from helpers import FAMILIES, Counter, assert_same, check_both, check_contract, fit, rng, rollout, share
 from stable_baselines3 import PPO
 
 import worldmodels as wm
-from worldmodels.data import batches
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 
 CASES = [(env_id, family) for env_id in ("SGANGrid2D-v0", "FrozenLake-v1") for family in FAMILIES]
 CASES += [("Pendulum-v1", family) for family in ("sgan", "deterministic", "density")]
@@ -27,17 +24,7 @@ def counter():
 
 @pytest.mark.parametrize(("env_id", "family"), CASES)
 def test_every_learned_env_keeps_the_contract(quick_model, env_id, family):
-    env, real = wm.LearnedTransitionEnv(quick_model(env_id, family)), gym.make(env_id)
-    assert (env.observation_space, env.action_space) == (real.observation_space, real.action_space)
-    assert env.max_episode_steps == real.spec.max_episode_steps
-    check_both(env)
-    env.reset(seed=1)
-    action = env.action_space.sample()
-    twins = [copy.deepcopy(env), pickle.loads(pickle.dumps(env))]
-    expected = env.step(action)[:4]
-    for twin in twins:
-        assert_same(twin.step(action)[:4], expected)
-    assert_same(rollout(env), rollout(env))
+    check_contract(quick_model(env_id, family), env_id)
 
 
 def test_a_rollout_is_the_same_in_a_new_process(quick_model, tmp_path):
@@ -150,33 +137,3 @@ def test_threads_may_share_a_model(quick_model):
 
     with ThreadPoolExecutor(4) as pool:
         assert_same(tuple(pool.map(play, range(4))), tuple(map(play, range(4))))
-
-
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
-@pytest.mark.parametrize("rows", [1, 7, 5000])
-def test_the_exported_step_agrees_with_torch(quick_model, env_id, rows):
-    dynamics, data = quick_model(env_id, "deterministic").dynamics, wm.collect(env_id, rows, seed=1)
-    obs = data.obs * np.where(np.arange(rows) % 3 == 2, 50, 1)[:, None].astype(np.float32)
-    exported, eager = (
-        dynamics.sample(obs, data.action, rng()),
-        dynamics._steps[0].sample(obs, data.action, np.arange(rows), rng()),
-    )
-    np.testing.assert_allclose(exported.next_obs, eager.next_obs, rtol=1e-4, atol=1e-4)
-    assert_same(exported.known, eager.known)
-    assert exported.known.all() == (rows == 1)
-
-
-@pytest.mark.parametrize("size", [1, 200])
-def test_exported_grids_draw_at_the_odds_that_the_network_gives(size):
-    data = wm.collect(gym.make("SGANGrid2DRandomBackground-v0", max_episode_steps=5), 2000, seed=0)
-    model, stream = fit(data, "density", steps=60).with_task(unknown="flag"), rng()
-    step = batches.repeat(batches.take((data.obs, data.action), [7]), size)
-    drawn = np.concatenate([model.sample(*step, stream).next_obs for _ in range(2000 // size)])
-    first, inverse = batches.distinct(drawn)
-    odds = np.exp(model.log_prob(*batches.repeat(batches.take(step, [0]), len(first)), drawn[first]))
-    assert model.dynamics._exported
-    assert len(first) > 1
-    assert (np.bincount(inverse) / 2000).tolist() == [share(p, 2000) for p in odds]
-    two_agents = data.obs[:1].copy()
-    two_agents[0, :4, :4] = 1, 0
-    assert model.sample(np.r_[data.obs[:1], two_agents], data.action[:2], stream).known.tolist() == [True, False]

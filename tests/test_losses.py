@@ -7,8 +7,8 @@ from helpers import rng
 from torch import tensor
 
 from worldmodels import scores
-from worldmodels.models import losses
-from worldmodels.models.choosers import thin
+from worldmodels.nets import losses
+from worldmodels.nets.samplers import priority_sample
 
 REAL, FAKE = tensor([[3.0, 4.0], [1.0, 0.0], [2.0, 2.0]]), tensor([[0.0, 0.0], [0.0, 0.0], [2.0, 2.0]])
 MIX, EVEN = tensor([0.5, 0.25, 0.5]), torch.ones(3)
@@ -54,14 +54,14 @@ def test_mixture_density_leaves_out_masked_columns():
 
 def test_branch_energy():
     coin = tensor([[[0.0], [1.0]]]), tensor([[0.5, 0.5]])
-    assert losses.branch_energy(coin, coin, tensor([[0.0]])).item() == 0.25
+    assert losses.energy_score(coin, coin, tensor([[0.0]])).item() == 0.25
 
 
-def test_thinning_is_unbiased_and_exact_where_it_can_be():
+def test_priority_sampling_is_unbiased_and_exact_where_it_can_be():
     generator, weights = torch.Generator().manual_seed(0), tensor([[0.6, 0.2, 0.1, 0.07, 0.03]])
-    kept, thinned = thin(weights.expand(100_000, 5), 3, generator)
+    kept, thinned = priority_sample(weights.expand(100_000, 5), 3, generator)
     assert torch.zeros(100_000, 5).scatter_add(1, kept, thinned).mean(dim=0) == pytest.approx(weights[0], abs=0.003)
-    kept, thinned = thin(tensor([[0.0, 1.0, 0.0], [0.25, 0.0, 0.75]]), 2, generator)
+    kept, thinned = priority_sample(tensor([[0.0, 1.0, 0.0], [0.25, 0.0, 0.75]]), 2, generator)
     assert (kept.tolist(), thinned.tolist()) == ([[1, 1], [2, 0]], [[1, 0], [0.75, 0.25]])
 
 

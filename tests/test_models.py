@@ -9,8 +9,10 @@ import torch
 from helpers import FAMILIES, assert_same, fit, rng, share
 
 import worldmodels as wm
-from worldmodels.models import losses, neural_fit, objectives
-from worldmodels.models.world_model import UnknownStateError
+from worldmodels.families import examples
+from worldmodels.model.world_model import UnknownStateError
+from worldmodels.nets import losses
+from worldmodels.nets.generator import Generator
 
 from_arrays = wm.Transitions.from_arrays
 N = 10_000
@@ -35,7 +37,7 @@ def test_a_table_samples_whole_rows_at_their_observed_rate():
 @pytest.mark.parametrize("members", [1, 2])
 @pytest.mark.parametrize("kind", ["columns", "many columns", "busy grid", "one move"])
 def test_density_samples_at_the_rates_that_it_states(kind, members):
-    """Between them these take the remembered table, the exported graph and both walks over a grid."""
+    """Between them these take the enumerated table, the runtime and both walks over a grid."""
     if kind == "one move":
         data = wm.collect(
             gym.make("SGANGrid2DRandomBackground-v0", dynamics="uniform", controlled=False, max_episode_steps=1),
@@ -142,6 +144,21 @@ def test_auto_counts_where_it_can_and_says_why(capsys):
     assert fit(fences, steps=2).family == "density"
 
 
+def test_auto_never_ignores_the_options_of_a_network():
+    assert fit(wm.collect("SGANGrid1D-v0", 2000, seed=0), steps=2).family == "density"
+    assert fit(wm.collect("SGANGrid1D-v0", 2000, seed=0), steps=None).family == "tabular"
+
+
+def test_absurd_counts_are_refused_at_once(quick_model):
+    model = quick_model("FrozenLake-v1", "tabular")
+    with pytest.raises(ValueError, match=r"draws.*at most 1,000,000"):
+        wm.evaluate(model, "FrozenLake-v1", draws=10**10)
+    with pytest.raises(ValueError, match=r"draws.*at most 1,000,000"):
+        wm.ValueIteration(model, draws=10**10)
+    with pytest.raises(ValueError, match=r"plans.*at most"):
+        wm.MPC(model, plans=10**10)
+
+
 def test_init_keeps_what_was_learned_and_takes_new_tiles_and_rewards():
     plain = gym.make("SGANGrid2D-v0", controlled=False, max_episode_steps=1)
     first = fit(wm.collect(plain, 10_000, seed=0), "density", steps=200)
@@ -174,7 +191,7 @@ def test_ctrl_c_keeps_the_model_so_far(monkeypatch):
 
     data = from_origin([1] * 900 + [2] * 100)
     fail_after(
-        monkeypatch, objectives, "log_likelihood", 200, lambda value: interrupt(value) if value.requires_grad else value
+        monkeypatch, Generator, "log_prob", 200, lambda value: interrupt(value) if value.requires_grad else value
     )
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(data, "density")
@@ -192,7 +209,7 @@ def test_divergence_keeps_the_best_checkpoint_or_raises(monkeypatch):
 
 
 def test_sgan_never_consults_a_likelihood(monkeypatch):
-    fail_after(monkeypatch, objectives, "log_likelihood", 0, pytest.fail)
+    fail_after(monkeypatch, Generator, "log_prob", 0, pytest.fail)
     assert fit(from_origin([1, 2] * 50), "sgan", steps=10).family == "sgan"
 
 
@@ -207,6 +224,9 @@ def test_a_world_in_which_nothing_changes():
         ({"model": "gan"}, "Unknown model family 'gan'.*sgan, gp-wgan"),
         ({"model": "sgan", "epochs": 3}, "Unknown option 'epochs'.*steps, batch_size"),
         ({"model": "tabular", "steps": 3}, "Unknown option 'steps'"),
+        ({"model": "density", "branches": 3}, "Unknown option 'branches' for 'density'"),
+        ({"model": "deterministic", "components": 3}, "Unknown option 'components'"),
+        ({"model": "sgan", "recipe": "paper", "width": 8}, "Unknown option 'width' for 'sgan' with recipe='paper'"),
         ({"model": "sgan", "steps": 0}, "steps must be a positive whole number"),
         ({"model": "sgan", "device": "tpu"}, "device 'tpu'"),
         ({"model": "density", "recipe": "paper"}, "no density model"),
@@ -242,13 +262,13 @@ def test_rows_that_stop_at_a_bound_do_not_bend_the_linear_part():
     next_obs = np.c_[(obs[:, 0] + 0.5 * obs[:, 1] + 0.5).clip(max=1), obs[:, 1]]
     data = from_arrays(obs=obs, next_obs=next_obs, observation_space=gym.spaces.Box(-9, 1, (2,), float))
     dynamics = fit(data, "density", steps=1).dynamics
-    slopes = dynamics.weights["members.0.shortcut.weight"][0] / dynamics.encoding.readings.scale
-    assert slopes[:2] * dynamics.encoding.changes.scale[0] == pytest.approx([0, 0.5], abs=0.02)
+    slopes = dynamics.weights["members.0.mixture.linear.weight"][0] / dynamics.codec.inputs.scale
+    assert slopes[:2] * dynamics.codec.columns.scale[0] == pytest.approx([0, 0.5], abs=0.02)
 
 
 def test_a_continued_fit_is_judged_on_rows_that_it_has_not_trained_on(monkeypatch):
-    masks, original = [], neural_fit._held_out
-    monkeypatch.setattr(neural_fit, "_held_out", lambda *given: masks.append(original(*given)) or masks[-1])
+    masks, original = [], examples.held_out_rows
+    monkeypatch.setattr(examples, "held_out_rows", lambda *given: masks.append(original(*given)) or masks[-1])
     old, new = (wm.collect("Pendulum-v1", 200, seed=seed) for seed in (0, 1))
     wm.fit(old + new, init=fit(old, steps=1), steps=1, seed=5, progress=False)
     assert masks[0].any()

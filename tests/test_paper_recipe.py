@@ -1,3 +1,5 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -6,8 +8,12 @@ from helpers import assert_same, fit, rng
 from torch import nn
 
 import worldmodels as wm
-from worldmodels.models import losses, objectives
-from worldmodels.models.paper import PaperCritic, PaperGenerator, Pixels
+from worldmodels.codecs.layout import Layout
+from worldmodels.codecs.pixels import pixel_rows
+from worldmodels.data.transitions import Description
+from worldmodels.families import paper
+from worldmodels.nets import losses
+from worldmodels.nets.paper import PaperCritic, PaperGenerator
 
 
 def weight_shapes(network):
@@ -50,14 +56,18 @@ def weight_shapes(network):
     ],
 )
 def test_the_networks_are_the_papers(shape, frames, generator, critic):
-    pixels = Pixels(shape, frames, 0.0, 1.0, gym.spaces.Discrete(1), 1.0, 1.0)
-    networks = PaperGenerator(pixels), PaperCritic(pixels)
-    assert [weight_shapes(network) for network in networks] == [sorted(generator), sorted(critic)]
     obs = rng().random((2, *shape), np.float32)
-    proposal = networks[0].propose(pixels.rows(obs, np.zeros(2, int), obs), torch.Generator(), noisy=True)
-    assert proposal.points[:, 0].shape == proposal.real.shape == (2, np.prod(shape) // max(1, frames))
-    assert networks[1](proposal.view, torch.arange(2))(proposal.real).shape == (2,)
-    assert proposal.penalty < 0
+    data = dataclasses.replace(
+        wm.Transitions.from_arrays(obs=obs, next_obs=obs), description=Description(frames=frames)
+    )
+    config = paper.configure(data, Layout(data.observation_space, [None]))
+    networks = PaperGenerator(config, torch.Generator()), PaperCritic(config, torch.Generator())
+    assert [weight_shapes(network) for network in networks] == [sorted(generator), sorted(critic)]
+    rows = pixel_rows(obs, data.action, obs, data.action_space, config.frames)
+    outcomes = networks[0].generate(rows, torch.Generator(), noisy=True)
+    assert outcomes.points[:, 0].shape == outcomes.real.shape == (2, np.prod(shape) // max(1, frames))
+    assert networks[1](outcomes.critic_inputs, torch.arange(2))(outcomes.real).shape == (2,)
+    assert outcomes.penalty < 0
 
 
 def test_each_pair_gets_its_t_draws_and_the_critic_five_steps(monkeypatch):
@@ -68,9 +78,7 @@ def test_each_pair_gets_its_t_draws_and_the_critic_five_steps(monkeypatch):
         return original(critic, real, fake, mix, weight)
 
     monkeypatch.setattr(losses, "sgan_critic_loss", spy)
-    monkeypatch.setattr(
-        objectives.losses, "generator_loss", lambda s, o: generator_steps.append(1) or -(s * o).sum(dim=1)
-    )
+    monkeypatch.setattr(losses, "generator_loss", lambda s, o: generator_steps.append(1) or -(s * o).sum(dim=1))
     fit(wm.collect(gym.make("SGANGrid1D-v0", controlled=False), 500, seed=0), "sgan", recipe="paper", steps=2)
     assert (len(calls), len(generator_steps)) == (10, 2)
     gaps, weight = calls[0]

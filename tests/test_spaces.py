@@ -12,7 +12,7 @@ import worldmodels as wm
 from worldmodels.data import batches
 from worldmodels.data.policies import random_actions
 from worldmodels.data.spaces import leaf_spaces, single
-from worldmodels.models.tabular import is_countable
+from worldmodels.families.tabular import is_countable
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2), (2, 3, 2)])
 LEAVES = st.one_of(

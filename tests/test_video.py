@@ -1,5 +1,3 @@
-import signal
-
 import cv2
 import gymnasium as gym
 import numpy as np
@@ -10,10 +8,10 @@ from PIL import Image
 import worldmodels as wm
 from worldmodels.benchmarks import marble
 from worldmodels.benchmarks.tracker import Tracker
-from worldmodels.encoding.autoencoder import Autoencoder
 from worldmodels.envs import marble as marble_env
 from worldmodels.envs.marble_scene import MarbleScene
-from worldmodels.models.families import SmallDataWarning
+from worldmodels.fitting import SmallDataWarning
+from worldmodels.nets.autoencoder import Autoencoder
 
 SCENE = MarbleScene(passes=80)
 PASS = [None] * 5 + [10, 20, 30, 40, 50] + [None] * 5
@@ -186,21 +184,19 @@ def test_the_papers_64_pairs_give_marbles_on_both_sides(public_data):
 
 
 def test_ctrl_c_in_the_autoencoder_keeps_its_steps(footage, monkeypatch, tmp_path):
-    data, taken, original = wm.read_video(footage, size=24)[:200], [], Autoencoder.draw_rest
+    data, taken, original = wm.read_video(footage, size=24)[:200], [], Autoencoder.decode_rest
 
     def counted(network, latents):
         taken.append(network.background.clone())
         if len(taken) == 6:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return original(network, latents)
 
-    monkeypatch.setattr(Autoencoder, "draw_rest", counted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(Autoencoder, "decode_rest", counted)
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(data, "density", steps=1, autoencoder_steps=10)
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     caught.value.partial.save(tmp_path / "partial")
-    assert caught.value.partial.dynamics.encoding.layout.parts[0].stopped_at == (6, 10)
-    model = fit(data, init=tmp_path / "partial", steps=1)
-    assert (len(taken), model.dynamics.encoding.layout.was_interrupted) == (10, False)
+    assert caught.value.partial.dynamics.trainers["autoencoder 0"].schedule["step"] == 5
+    model = fit(data, init=tmp_path / "partial", steps=1, autoencoder_steps=10)
+    assert (len(taken), model.dynamics.trainers["autoencoder 0"].schedule) == (11, None)
     assert taken[0].equal(taken[-1])

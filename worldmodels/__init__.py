@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from worldmodels.data.transitions import Transitions
     from worldmodels.evaluation.compare import compare
     from worldmodels.evaluation.evaluate import evaluate
-    from worldmodels.models.families import fit
-    from worldmodels.models.world_model import Outcome, WorldModel, load_model
+    from worldmodels.fitting import fit
+    from worldmodels.model.world_model import Outcome, WorldModel, load_model
     from worldmodels.simulation.adapters import RawAgent
     from worldmodels.simulation.env import LearnedTransitionEnv
     from worldmodels.simulation.sb3 import make_sb3_env
@@ -53,17 +53,17 @@ _HOMES = {
     "LearnedTransitionEnv": "simulation.env",
     "LearnedTransitionVectorEnv": "simulation.vector",
     "MPC": "control.mpc",
-    "Outcome": "models.world_model",
+    "Outcome": "model.world_model",
     "RawAgent": "simulation.adapters",
     "Transitions": "data.transitions",
     "ValueIteration": "control.value_iteration",
-    "WorldModel": "models.world_model",
+    "WorldModel": "model.world_model",
     "collect": "data.collect",
     "compare": "evaluation.compare",
     "dyna": "control.dyna",
     "evaluate": "evaluation.evaluate",
-    "fit": "models.families",
-    "load_model": "models.world_model",
+    "fit": "fitting",
+    "load_model": "model.world_model",
     "make_sb3_env": "simulation.sb3",
     "read_minari": "data.readers.minari",
     "read_table": "data.readers.table",

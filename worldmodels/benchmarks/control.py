@@ -21,7 +21,7 @@ from worldmodels.data.randomness import seeded_globals
 from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, policy_for, real_returns
 from worldmodels.evaluation.exact_dynamics import exact_return
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, save_figure
-from worldmodels.models.families import fit
+from worldmodels.fitting import fit
 
 
 class Task(NamedTuple):

@@ -13,7 +13,8 @@ from worldmodels.benchmarks.worlds import PaintedGrid
 from worldmodels.data.collect import collect
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.evaluate import evaluate
-from worldmodels.models.families import FAMILIES, fit
+from worldmodels.families import FAMILIES
+from worldmodels.fitting import fit
 
 PAPER_FAMILIES = ("sgan", "gp-wgan", "deterministic")
 FAILED_L1 = 1.0  # a run this far off has collapsed

@@ -9,7 +9,7 @@ from worldmodels.benchmarks import fidelity
 from worldmodels.benchmarks.runner import Job, failures, grouped, run_jobs, table
 from worldmodels.data import batches
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, save_figure
-from worldmodels.models.families import fit
+from worldmodels.fitting import fit
 from worldmodels.simulation.pictures import to_rgb
 
 CURVE_ROWS = ("1d-5-vector", "2d-uniform")

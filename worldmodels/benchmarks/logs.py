@@ -14,8 +14,8 @@ from worldmodels.data.readers.minari import read_minari
 from worldmodels.data.readers.table import read_table
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.features import Features
-from worldmodels.models.families import fit
-from worldmodels.models.world_model import WorldModel
+from worldmodels.fitting import fit
+from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import energy_score
 from worldmodels.simulation.vector import LearnedTransitionVectorEnv
 

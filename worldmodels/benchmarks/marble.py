@@ -17,9 +17,9 @@ from worldmodels.envs.marble import simulated_footage
 from worldmodels.envs.marble_scene import MarbleScene
 from worldmodels.evaluation.figures import save_figure
 from worldmodels.evaluation.rollouts import save_rollouts
-from worldmodels.models.families import fit
-from worldmodels.models.world_model import WorldModel, load_model
-from worldmodels.simulation.stepper import Stepper
+from worldmodels.fitting import fit
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel, load_model
 
 FAMILIES = ("sgan", "density", "gp-wgan", "deterministic")
 
@@ -63,19 +63,11 @@ def real_passes(data: Transitions) -> list[tuple[np.ndarray, bool]]:
 
 def imagined_passes(model: WorldModel, starts: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, bool]]:
     """Each pass's newest frames, and whether the model ended it. A step with no ground in the data is no end."""
-    stepper = Stepper(model, len(starts), start_fn=lambda *_: starts.copy())
-    stepper.reset(rng)
-    frames, terminated, live = (
-        [[start[..., -1]] for start in starts],
-        np.zeros(len(starts), bool),
-        np.ones(len(starts), bool),
-    )
-    while live.any():
-        outcome, truncated = stepper.step(np.zeros(len(starts), np.int64), rng, live)
-        for row, frame in zip(np.flatnonzero(live), outcome.next_obs[..., -1].copy(), strict=True):
+    frames, terminated = [[start[..., -1]] for start in starts], np.zeros(len(starts), bool)
+    for turn, outcome in Rollout.starting_at(model, starts, steps=None).run(lambda turn: 0 * turn.rows, rng):
+        for row, frame in zip(turn.rows, outcome.next_obs[..., -1].copy(), strict=True):
             frames[row].append(frame)
-        terminated[live] = outcome.terminated & outcome.known
-        live[live] = ~(outcome.terminated | truncated)
+        terminated[turn.rows] = outcome.terminated & outcome.known
     return list(zip(map(np.stack, frames), terminated.tolist(), strict=True))
 
 

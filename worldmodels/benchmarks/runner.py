@@ -17,8 +17,8 @@ import joblib
 from tabulate import tabulate
 from tqdm.auto import tqdm
 
-from worldmodels.models.training import one_thread
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
+from worldmodels.training.torch_state import standard_torch
 
 Result = dict[str, Any]
 Case = Callable[..., Result]  # from a seed to named figures
@@ -120,7 +120,7 @@ def _attempts(jobs: Sequence[Job], workers: int) -> Iterator[Result]:
 
 def _attempt(job: Job) -> Result:
     try:
-        with one_thread():
+        with standard_torch():
             return {"settings": job.settings, **job.function(**job.settings)}
     except Exception as error:  # a failed run is a result, and must not cost the others
         return {"settings": job.settings, "error": f"{type(error).__name__}: {error}"}

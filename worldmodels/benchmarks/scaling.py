@@ -15,7 +15,7 @@ from worldmodels.data.collect import collect
 from worldmodels.data.readers.table import read_table
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.evaluate import evaluate
-from worldmodels.models.families import fit
+from worldmodels.fitting import fit
 
 Work = Callable[[], Any]
 

@@ -25,8 +25,8 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.envs.marble import simulated_footage
 from worldmodels.envs.marble_scene import MarbleScene
 from worldmodels.evaluation.evaluate import evaluate
-from worldmodels.models.families import fit
-from worldmodels.models.world_model import WorldModel, load_model
+from worldmodels.fitting import fit
+from worldmodels.model.world_model import WorldModel, load_model
 from worldmodels.simulation.env import LearnedTransitionEnv
 from worldmodels.simulation.sb3 import make_sb3_env
 from worldmodels.simulation.vector import LearnedTransitionVectorEnv

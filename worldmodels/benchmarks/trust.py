@@ -17,7 +17,7 @@ from worldmodels.data.collect import collect
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.compare import compare
 from worldmodels.evaluation.evaluate import evaluate
-from worldmodels.models.families import fit
+from worldmodels.fitting import fit
 from worldmodels.simulation.vector import LearnedTransitionVectorEnv
 
 _collect, _fit = partial(collect, progress=False), partial(fit, progress=False)

@@ -20,20 +20,35 @@ from worldmodels.cli.options import COUNT, PATH
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help="Keep this share of the data back, and print the model's scores on it.",
 )
+@click.option("--resume", is_flag=True, help="Go on from the checkpoint that a killed run left beside the output.")
 @click.option("--device", default="auto")
 @options.seed
 @options.output("model.wm")
 @options.force
 def fit(
-    data: Path, family: str, settings: dict[str, Any], hold_out: float | None, out: Path, force: bool, **common: Any
+    data: Path,
+    family: str,
+    settings: dict[str, Any],
+    hold_out: float | None,
+    resume: bool,
+    out: Path,
+    force: bool,
+    **common: Any,
 ) -> None:
     """Fit a model to a data set."""
     options.claim(out, force, data, common["init"])
     transitions, held_out = wm.Transitions.load(data), None
     if hold_out:
         transitions, held_out = transitions.split(hold_out, seed=common["seed"])
-    with options.keeping_partial(out, "go on with --init {}"):
-        model = wm.fit(transitions, family, **common, **settings)
+    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    if checkpoint.exists() and not resume:
+        raise click.ClickException(f"{checkpoint} holds a fit that was cut short. Pass --resume, or remove that file.")
+    try:
+        with options.keeping_partial(out, "go on with --init {}"):
+            model = wm.fit(transitions, family, checkpoint=checkpoint, **common, **settings)
+    except click.ClickException:  # the partial model has taken the checkpoint's place
+        checkpoint.unlink(missing_ok=True)
+        raise
     model.save(out)
     click.echo(f"{model}\nSaved {out}")
     if held_out:

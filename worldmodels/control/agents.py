@@ -14,11 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from tqdm.auto import tqdm
 
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
-from worldmodels.models.training import one_thread
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.adapters import ActionAdapter
 from worldmodels.simulation.sb3 import make_sb3_env
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
+from worldmodels.training.torch_state import standard_torch
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 N_ENVS = 64
@@ -76,7 +76,7 @@ def train_agent(
     require_suitable(algorithm, model.action_space)
     (agent_seed,) = spawn_seeds(seed, 1)
     bar = tqdm(total=steps, desc=algorithm.__name__, unit="step", unit_scale=True, disable=not progress, leave=False)
-    with seeded_globals(agent_seed), one_thread(), bar:
+    with seeded_globals(agent_seed), standard_torch(), bar:
         agent = make_agent(algorithm, make_sb3_env(model, N_ENVS), agent_seed, options)
         try:
             return agent.learn(steps, callback=_Progress(bar))

@@ -1,7 +1,6 @@
 """Dyna with unmodified Stable-Baselines3 agents: collect, fit, train in the model, and repeat."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,11 +22,11 @@ from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, imagined_return
-from worldmodels.models.families import SHAPE_OPTIONS, SmallDataWarning, check_family, fit
-from worldmodels.models.training import one_thread
-from worldmodels.models.world_model import WorldModel
+from worldmodels.fitting import check_family, refit
+from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.adapters import RawAgent
 from worldmodels.simulation.sb3 import make_sb3_env
+from worldmodels.training.torch_state import standard_torch
 
 _TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
 
@@ -131,7 +130,7 @@ class _Learner:
         self, last: DynaResult | None, data: Transitions, real_return: float | None, seed: int, round_number: int
     ) -> DynaResult:
         fit_seed, env_seed, agent_seed, score_seed = spawn_seeds(seed, 4)
-        model = self._refit(data, last.model if last else None, fit_seed)
+        model = refit(data, last.model if last else None, self.family, seed=fit_seed, **self.model_options)
 
         def visited(count: int, rng: np.random.Generator) -> Batch:
             starts = model.sample_starts(count, rng)
@@ -143,7 +142,7 @@ class _Learner:
         env = make_sb3_env(
             model, N_ENVS, seed=env_seed, max_episode_steps=min(self.rollout_length, limit), start_fn=visited
         )
-        with seeded_globals(agent_seed), one_thread():
+        with seeded_globals(agent_seed), standard_torch():
             if last is None:
                 agent = make_agent(self.algorithm, env, agent_seed, self.algorithm_options)
                 if self.logger is not None:
@@ -160,11 +159,3 @@ class _Learner:
                 agent.logger.record(f"dyna/{name}", value)
         agent.logger.dump(agent.num_timesteps)
         return DynaResult(data, model, RawAgent(agent, model), [*(last.rounds if last else []), summary])
-
-    def _refit(self, data: Transitions, last: WorldModel | None, seed: int) -> WorldModel:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", SmallDataWarning)  # little data is the point
-            if last is None or last.family == "tabular":  # a table is counted afresh, and may have been outgrown
-                return fit(data, self.family, seed=seed, progress=False, **self.model_options)
-            options = {name: value for name, value in self.model_options.items() if name not in SHAPE_OPTIONS}
-            return fit(data, init=last, seed=seed, progress=False, **options)

@@ -8,10 +8,12 @@ import numpy as np
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
-from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.simulation.adapters import ActionAdapter
 
 _ELITE_SHARE = 0.1
@@ -40,8 +42,7 @@ class MPC(Planner):
     ) -> None:
         super().__init__(as_model(model), gamma)
         for name, value in {"horizon": horizon, "plans": plans, "outcomes": outcomes, "rounds": rounds}.items():
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}.")
+            require_count(name, value, most=10_000)
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
         self._actions = ActionAdapter(self.model.action_space)
         # Discrete tasks tend to pay only at an end, which has to be seen from afar.
@@ -67,17 +68,12 @@ class MPC(Planner):
         """(rows, plans) from plans of shape (rows, plans, horizon, values)."""
         space: Any = self._actions.space
         steps = plans.reshape(-1, self.horizon, *space.shape).astype(space.dtype).repeat(self.outcomes, axis=0)
-        state = batches.repeat(obs, plans.shape[1] * self.outcomes)
-        returns, live = np.zeros(len(steps)), np.arange(len(steps))
-        for step in range(self.horizon):
-            state, reward, terminated, _ = self.model.sample_unchecked(
-                state, self._actions(steps[live, step]), self._rng
-            )
-            returns[live] += self.gamma**step * reward
-            if terminated.all():
-                break
-            if terminated.any():
-                state, live = batches.take(state, ~terminated), live[~terminated]
+        rollout = Rollout.starting_at(
+            self.model, batches.repeat(obs, plans.shape[1] * self.outcomes), steps=self.horizon
+        )
+        returns = np.zeros(len(steps))
+        for turn, outcome in rollout.run(lambda turn: self._actions(steps[turn.rows, turn.index]), self._rng):
+            returns[turn.rows] += self.gamma**turn.index * outcome.reward
         return returns.reshape(*plans.shape[:2], self.outcomes).mean(axis=2)  # type: ignore[no-any-return]
 
     def _is_noisy(self) -> bool:
@@ -118,15 +114,17 @@ class _Categorical:
         sizes = bounds(space)[1].ravel().astype(np.int64) + 1
         self.options = np.arange(sizes.max())
         self.uniform = (self.options < sizes[:, None]) / sizes[:, None]
-        self.odds = np.tile(self.uniform, (rows, 1, horizon, 1, 1))
+        self.probabilities = np.tile(self.uniform, (rows, 1, horizon, 1, 1))
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        shape = (len(self.odds), count, *self.odds.shape[2:4])
-        plans: np.ndarray = (self.odds.cumsum(axis=4) > rng.random(shape)[..., None]).argmax(axis=4)
+        shape = (len(self.probabilities), count, *self.probabilities.shape[2:4])
+        plans: np.ndarray = (self.probabilities.cumsum(axis=4) > rng.random(shape)[..., None]).argmax(axis=4)
         return plans
 
     def refit(self, elites: np.ndarray) -> None:
-        self.odds = 0.75 * (elites[..., None] == self.options).mean(axis=1, keepdims=True) + 0.25 * self.uniform
+        self.probabilities = (
+            0.75 * (elites[..., None] == self.options).mean(axis=1, keepdims=True) + 0.25 * self.uniform
+        )
 
     def choose(self, firsts: np.ndarray, returns: np.ndarray) -> np.ndarray:
         """The first action with the best soft maximum of returns.

@@ -5,7 +5,7 @@ from typing import Any
 
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import single
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.adapters import as_obs_batch
 
 

@@ -12,9 +12,10 @@ from tabulate import tabulate
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
-from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.simulation.adapters import ActionAdapter
 
 MAX_STATES = 20_000
@@ -113,8 +114,7 @@ class ValueIteration(Planner):
         max_states: int = MAX_STATES,
     ) -> None:
         super().__init__(as_model(model), gamma)
-        if draws < 1:
-            raise ValueError(f"draws must be at least 1, got {draws}.")
+        require_count("draws", draws)
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
         self._draws, self._max_states = draws, max_states
         self._best: dict[bytes, int] = {}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+import optree
 
 Batch: TypeAlias = Any
 B = TypeVar("B")
@@ -12,12 +13,7 @@ B = TypeVar("B")
 
 def map_leaves(function: Callable[..., Any], *batches: Batch) -> Batch:
     """Apply `function` to the matching arrays of batches that share a structure."""
-    first = batches[0]
-    if isinstance(first, dict):
-        return {key: map_leaves(function, *(batch[key] for batch in batches)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_leaves(function, *parts) for parts in zip(*batches, strict=True))
-    return function(*batches)
+    return optree.tree_map(function, *batches)
 
 
 def leaves(batch: Batch) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from worldmodels.data.batches import Batch
 from worldmodels.data.matching import in_terms_of
 from worldmodels.data.spaces import as_batch, leaf_spaces, require_same_spaces
 from worldmodels.storage import container
+from worldmodels.storage.manifest import stored
 
 _ROW_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "episode", "is_start")
 _LEAST_SPLIT_UNITS = 10
@@ -21,7 +22,7 @@ _FLAG = gym.spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
 _NUMBER = gym.spaces.Box(-np.inf, np.inf, (), np.float64)
 
 
-@container.record
+@stored("description")
 @dataclass(frozen=True, kw_only=True)
 class Description:
     """What a source knows about its numbers."""

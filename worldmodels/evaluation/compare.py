@@ -9,17 +9,16 @@ import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
-from worldmodels.data import batches
 from worldmodels.data.collect import opened, time_limit_of
 from worldmodels.data.policies import BatchPolicy, batch_policy
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
 from worldmodels.evaluation.report import Report
-from worldmodels.models.training import one_thread
-from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.scores import Estimate, estimate_mean
 from worldmodels.simulation.adapters import for_raw_spaces
-from worldmodels.simulation.stepper import Stepper
+from worldmodels.training.torch_state import standard_torch
 
 DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
 
@@ -61,7 +60,7 @@ def compare(
         raise ValueError(f"A confidence interval needs at least 2 episodes, got {episodes}.")
     model = as_model(model)
     model_seed, env_seed, action_seed, policy_seed = spawn_seeds(seed, 4)
-    with opened(real) as env, seeded_globals(policy_seed), one_thread():
+    with opened(real) as env, seeded_globals(policy_seed), standard_torch():
         if not isinstance(env, gym.Env):
             raise TypeError("compare needs a single env or its id, not a vector env.")
         require_same_spaces(model, env, "the model", "the real env")
@@ -83,7 +82,7 @@ def imagined_return(policy: Any, model: WorldModel, *, episodes: int, seed: int 
     """The imagined half of `compare`, for when there is no real env or no step of it to spare."""
     model_seed, action_seed = spawn_seeds(seed, 2)
     act, limit = policy_for(policy, model, seed=action_seed), model.time_limit or DEFAULT_TIME_LIMIT
-    with one_thread():
+    with standard_torch():
         return estimate_mean(_imagine(act, model, episodes, limit, np.random.default_rng(model_seed))[0])
 
 
@@ -97,19 +96,13 @@ def _imagine(
     act: BatchPolicy, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int, int]:
     """Each episode's return, the number of steps, and how many of those were unknown. Episodes run side by side."""
-    stepper = Stepper(model, episodes, max_episode_steps=limit)
-    stepper.reset(rng)
-    returns, live, unknown = np.zeros(episodes), np.ones(episodes, bool), 0
-    action = act(stepper.obs)
-    while True:
-        outcome, truncated = stepper.step(action, rng, live)
-        returns[live] += outcome.reward
-        unknown += int((~outcome.known).sum())
-        live[live] = ~(outcome.terminated | truncated)
-        if not live.any():
-            return returns, int(stepper.elapsed.sum()), unknown
-        action = batches.copy(action)
-        batches.put(action, live, act(batches.take(stepper.obs, live)))
+    rollout = Rollout(model, episodes, max_episode_steps=limit)
+    rollout.reset(rng)
+    returns, steps, unknown = np.zeros(episodes), 0, 0
+    for turn, outcome in rollout.run(lambda turn: act(turn.obs), rng):
+        returns[turn.rows] += outcome.reward
+        steps, unknown = steps + len(turn.rows), unknown + int((~outcome.known).sum())
+    return returns, steps, unknown
 
 
 def real_returns(

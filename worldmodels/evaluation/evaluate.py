@@ -6,12 +6,13 @@ from typing import overload
 import gymnasium as gym
 import numpy as np
 
+from worldmodels.data.arguments import require_count
 from worldmodels.data.collect import opened
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.exact import ExactReport, evaluate_exact
 from worldmodels.evaluation.held_out import HeldOutReport, evaluate_held_out
-from worldmodels.models.world_model import WorldModel, as_model
+from worldmodels.model.world_model import WorldModel, as_model
 
 
 @overload
@@ -33,8 +34,7 @@ def evaluate(
 
     `draws` is the number of outcomes sampled for each (state, action): by default 10,000, or 32 on held-out data.
     """
-    if draws is not None and draws < 2:
-        raise ValueError(f"draws must be at least 2, got {draws}.")
+    require_count("draws", draws, least=2)
     model, rng = as_model(model), np.random.default_rng(spawn_seeds(seed, 1)[0])
     if isinstance(reference, Transitions):
         return evaluate_held_out(model, reference, draws=draws or 32, rng=rng)

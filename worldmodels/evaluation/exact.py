@@ -14,7 +14,7 @@ from worldmodels.data.spaces import require_same_spaces
 from worldmodels.envs.grid import VALID_TOLERANCE
 from worldmodels.evaluation.exact_dynamics import ExactDynamics, exact_dynamics
 from worldmodels.evaluation.report import Report
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import l1_distance
 
 _RAW_DRAWS = 200

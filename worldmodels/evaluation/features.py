@@ -7,7 +7,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 
 _MOST_NAMED = 12
 _MOST_CATEGORIES = 1000

@@ -12,7 +12,8 @@ from worldmodels.data.matching import matched_to
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.features import Features, column_names
 from worldmodels.evaluation.report import Report
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import distance_from_uniform, energy_score, rank_of_truth
 
 HORIZONS = (1, 2, 5, 10, 20, 50)
@@ -153,18 +154,18 @@ def _drift(model: WorldModel, data: Transitions, features: Features, rng: np.ran
     starts = np.sort(rng.permutation(len(data))[:_DRIFT_ROWS])
     origin = features(batches.take(data.obs, starts))
     rows = starts.repeat(_DRIFT_DRAWS)
-    obs, running = batches.take(data.obs, rows), np.ones(len(rows), bool)
-    drift = {}
-    for steps in range(1, min(HORIZONS[-1], int((last[starts] - starts).max()) + 1) + 1):
-        reached = np.minimum(rows + steps - 1, last[rows])
-        if running.any():
-            outcome = model.sample_unchecked(*batches.take((obs, batches.take(data.action, reached)), running), rng)
-            batches.put(obs, running, outcome.next_obs)
-            running[running] = ~outcome.terminated
-        scored = ((rows + steps - 1 == reached) | data.terminated[reached])[::_DRIFT_DRAWS]
+    longest, drift = min(HORIZONS[-1], int((last[starts] - starts).max()) + 1), {}
+    rollout = Rollout.starting_at(model, batches.take(data.obs, rows), steps=longest)
+    turns = rollout.run(
+        lambda turn: batches.take(data.action, np.minimum(rows + turn.index, last[rows])[turn.rows]), rng
+    )
+    for steps in range(1, longest + 1):
+        next(turns, None)
+        reached = np.minimum(starts + steps - 1, last[starts])
+        scored = (starts + steps - 1 == reached) | data.terminated[reached]
         if steps in HORIZONS and scored.any():
-            real = features(batches.take(data.next_obs, reached[::_DRIFT_DRAWS]))
-            ours = energy_score(features(obs).reshape(len(starts), _DRIFT_DRAWS, -1), real)
+            real = features(batches.take(data.next_obs, reached))
+            ours = energy_score(features(rollout.obs).reshape(len(starts), _DRIFT_DRAWS, -1), real)
             drift[steps] = Versus(
                 float(ours[scored].mean()), float(np.linalg.norm(real - origin, axis=1)[scored].mean())
             )

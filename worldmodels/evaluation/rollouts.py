@@ -16,10 +16,10 @@ from worldmodels.data.spaces import observed_row, require_same_spaces, single
 from worldmodels.evaluation.compare import policy_for
 from worldmodels.evaluation.features import column_names
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.env import LearnedTransitionEnv
 from worldmodels.simulation.pictures import is_picture, to_rgb
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
 
 _PANEL, _MARGIN, _CAPTION = 160, 6, 18
 

@@ -1,1 +1,1 @@
-"""The batched stepper and its three faces: Env, VectorEnv and SB3 VecEnv."""
+"""The three faces of the rollout: Env, VectorEnv and SB3 VecEnv."""

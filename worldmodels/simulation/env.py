@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium as gym
 
 from worldmodels.data.spaces import one_row, single
-from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.stepper import RENDER_MODES, RenderFunction, Stepper
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel
+from worldmodels.simulation.pictures import RENDER_MODES, Renderer, RenderFunction
 
 
 class LearnedTransitionEnv(gym.Env):
@@ -29,31 +30,30 @@ class LearnedTransitionEnv(gym.Env):
         render_fn: RenderFunction | None = None,
         max_episode_steps: int | None = None,
     ) -> None:
-        self._stepper = Stepper(
-            model, 1, max_episode_steps=max_episode_steps, render_mode=render_mode, render_fn=render_fn
-        )
-        self.model, self.render_mode = self._stepper.model, render_mode
+        self._rollout = Rollout(model, 1, max_episode_steps=max_episode_steps)
+        self._renderer = Renderer(self._rollout, render_mode, render_fn)
+        self.model, self.render_mode = self._rollout.model, render_mode
         # Spaces carry a random generator, which envs of one model must not share.
         self.observation_space = copy.deepcopy(self.model.observation_space)
         self.action_space = copy.deepcopy(self.model.action_space)
-        self.metadata = {**self.metadata, "render_modes": self._stepper.render_modes}
+        self.metadata = {**self.metadata, "render_modes": self._renderer.modes}
 
     @property
     def max_episode_steps(self) -> int | None:
         """The env's own time limit. `gym.make(..., max_episode_steps=n)` keeps that argument and wraps the env."""
-        return self._stepper.time_limit
+        return self._rollout.time_limit
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._stepper.reset(self.np_random, start=(options or {}).get("obs"))
-        return single(self.observation_space, self._stepper.obs), {"known": True}
+        self._rollout.reset(self.np_random, start=(options or {}).get("obs"))
+        return single(self.observation_space, self._rollout.obs), {"known": True}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        (next_obs, reward, terminated, known), truncated = self._stepper.step(
+        (next_obs, reward, terminated, known), truncated = self._rollout.step(
             one_row(self.action_space, action), self.np_random
         )
         obs = single(self.observation_space, next_obs)
         return obs, reward.item(), terminated.item(), truncated.item(), {"known": known.item()}
 
     def render(self) -> Any:
-        return None if self.render_mode is None else self._stepper.render(0)
+        return None if self.render_mode is None else self._renderer(0)

@@ -10,9 +10,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from worldmodels.data import batches
 from worldmodels.data.randomness import spawn_seeds
-from worldmodels.models.world_model import WorldModel
+from worldmodels.model.rollout import Rollout, StartFunction
+from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.adapters import ActionAdapter, ObservationAdapter
-from worldmodels.simulation.stepper import RenderFunction, StartFunction, Stepper
+from worldmodels.simulation.pictures import Renderer, RenderFunction
 
 
 def make_sb3_env(
@@ -30,27 +31,21 @@ def make_sb3_env(
     Spaces that SB3 does not take are flattened; `RawAgent` then runs the trained agent in the real env.
     `start_fn(count, rng)` may give a batch of observations to start episodes from.
     """
-    stepper = Stepper(
-        model,
-        n_envs,
-        max_episode_steps=max_episode_steps,
-        render_mode=render_mode,
-        render_fn=render_fn,
-        start_fn=start_fn,
-    )
-    env = LearnedVecEnv(stepper, render_mode)
+    rollout = Rollout(model, n_envs, max_episode_steps=max_episode_steps, start_fn=start_fn)
+    env = LearnedVecEnv(rollout, render_mode, render_fn)
     env.seed(seed)
     return VecMonitor(env)
 
 
 class LearnedVecEnv(VecEnv):
-    def __init__(self, stepper: Stepper, render_mode: str | None) -> None:
-        self.stepper, self.render_mode = stepper, render_mode
-        self._observations = ObservationAdapter(copy.deepcopy(stepper.model.observation_space))
-        self._actions = ActionAdapter(copy.deepcopy(stepper.model.action_space))
+    def __init__(self, rollout: Rollout, render_mode: str | None, render_fn: RenderFunction | None) -> None:
+        self.rollout, self.render_mode = rollout, render_mode
+        self._renderer = Renderer(rollout, render_mode, render_fn)
+        self._observations = ObservationAdapter(copy.deepcopy(rollout.model.observation_space))
+        self._actions = ActionAdapter(copy.deepcopy(rollout.model.action_space))
         self._rng = np.random.default_rng()
         self._pending: Any = None
-        super().__init__(stepper.count, self._observations.space, self._actions.space)
+        super().__init__(rollout.count, self._observations.space, self._actions.space)
 
     def seed(self, seed: int | None = None) -> list[int | None]:
         # SB3 gives its action space the same seed, and one stream would tie the env's luck to the random action.
@@ -58,18 +53,18 @@ class LearnedVecEnv(VecEnv):
         return [seed] * self.num_envs
 
     def reset(self) -> Any:
-        self.stepper.reset(self._rng)
+        self.rollout.reset(self._rng)
         for row, options in enumerate(self._options):
             if "obs" in options:
-                self.stepper.reset(self._rng, np.arange(self.num_envs) == row, start=options["obs"])
+                self.rollout.reset(self._rng, np.arange(self.num_envs) == row, start=options["obs"])
         self._reset_options()
-        return self._observations(batches.copy(self.stepper.obs))
+        return self._observations(batches.copy(self.rollout.obs))
 
     def step_async(self, actions: np.ndarray) -> None:
         self._pending = actions
 
     def step_wait(self) -> Any:
-        (obs, reward, terminated, known), truncated = self.stepper.step(self._actions(self._pending), self._rng)
+        (obs, reward, terminated, known), truncated = self.rollout.step(self._actions(self._pending), self._rng)
         ended = terminated | truncated
         infos: list[dict[str, Any]] = [{"known": flag, "TimeLimit.truncated": False} for flag in known.tolist()]
         if ended.any():
@@ -77,12 +72,12 @@ class LearnedVecEnv(VecEnv):
             for place, row in enumerate(np.flatnonzero(ended).tolist()):
                 infos[row]["terminal_observation"] = batches.take(finals, place)
                 infos[row]["TimeLimit.truncated"] = not terminated[row]
-            self.stepper.reset(self._rng, ended)
-            batches.put(obs, ended, batches.take(self.stepper.obs, ended))
+            self.rollout.reset(self._rng, ended)
+            batches.put(obs, ended, batches.take(self.rollout.obs, ended))
         return self._observations(obs), reward.astype(np.float32), ended, infos
 
     def get_images(self) -> list[np.ndarray | None]:
-        return [self.stepper.render(row) for row in range(self.num_envs)]
+        return [self._renderer(row) for row in range(self.num_envs)]
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]

@@ -10,8 +10,9 @@ from gymnasium.vector.utils import batch_space
 
 from worldmodels.data import batches
 from worldmodels.data.spaces import single
-from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.stepper import RENDER_MODES, RenderFunction, Stepper
+from worldmodels.model.rollout import Rollout
+from worldmodels.model.world_model import WorldModel
+from worldmodels.simulation.pictures import RENDER_MODES, Renderer, RenderFunction
 
 
 class LearnedTransitionVectorEnv(VectorEnv):
@@ -29,11 +30,10 @@ class LearnedTransitionVectorEnv(VectorEnv):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        self._stepper = Stepper(
-            model, num_envs, max_episode_steps=max_episode_steps, render_mode=render_mode, render_fn=render_fn
-        )
-        self.model, self.num_envs, self.render_mode = self._stepper.model, num_envs, render_mode
-        self.max_episode_steps, self.autoreset_mode = self._stepper.time_limit, AutoresetMode(autoreset_mode)
+        self._rollout = Rollout(model, num_envs, max_episode_steps=max_episode_steps)
+        self._renderer = Renderer(self._rollout, render_mode, render_fn)
+        self.model, self.num_envs, self.render_mode = self._rollout.model, num_envs, render_mode
+        self.max_episode_steps, self.autoreset_mode = self._rollout.time_limit, AutoresetMode(autoreset_mode)
         self.metadata = {**self.metadata, "autoreset_mode": self.autoreset_mode}
         self.single_observation_space = copy.deepcopy(self.model.observation_space)
         self.single_action_space = copy.deepcopy(self.model.action_space)
@@ -44,14 +44,14 @@ class LearnedTransitionVectorEnv(VectorEnv):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         rows = (options or {}).get("reset_mask")
-        self._stepper.reset(self.np_random, rows, start=(options or {}).get("obs"))
+        self._rollout.reset(self.np_random, rows, start=(options or {}).get("obs"))
         self._ended[... if rows is None else rows] = False
-        return batches.copy(self._stepper.obs), {}
+        return batches.copy(self._rollout.obs), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        stepper, waiting = self._stepper, self._ended
+        rollout, waiting = self._rollout, self._ended
         if not (idle := np.count_nonzero(waiting)):
-            (obs, reward, terminated, known), truncated = stepper.step(actions, self.np_random)
+            (obs, reward, terminated, known), truncated = rollout.step(actions, self.np_random)
         elif self.autoreset_mode is AutoresetMode.DISABLED:
             raise ValueError("Some copies have ended. Call reset(options={'reset_mask': terminated | truncated}).")
         else:
@@ -59,11 +59,11 @@ class LearnedTransitionVectorEnv(VectorEnv):
             known = self._all.copy()
             if idle < self.num_envs:
                 live = ~waiting
-                (_, reward[live], terminated[live], known[live]), truncated[live] = stepper.step(
+                (_, reward[live], terminated[live], known[live]), truncated[live] = rollout.step(
                     actions, self.np_random, live
                 )
-            stepper.reset(self.np_random, waiting)
-            obs = batches.copy(stepper.obs)
+            rollout.reset(self.np_random, waiting)
+            obs = batches.copy(rollout.obs)
         ended = terminated | truncated
         info: dict[str, Any] = {"known": known, "_known": self._all.copy()}
         if self.autoreset_mode is not AutoresetMode.SAME_STEP:
@@ -73,9 +73,9 @@ class LearnedTransitionVectorEnv(VectorEnv):
             info |= {"final_info": {"known": known.copy(), "_known": ended.copy()}, "_final_info": ended.copy()}
             for row in np.flatnonzero(ended).tolist():
                 info["final_obs"][row] = single(self.single_observation_space, obs, row)
-            stepper.reset(self.np_random, ended)
-            obs = batches.copy(stepper.obs)
+            rollout.reset(self.np_random, ended)
+            obs = batches.copy(rollout.obs)
         return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        return None if self.render_mode is None else tuple(map(self._stepper.render, range(self.num_envs)))
+        return None if self.render_mode is None else tuple(map(self._renderer, range(self.num_envs)))

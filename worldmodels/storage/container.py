@@ -1,31 +1,30 @@
-"""The one file format: a zip of `header.json` and `.npy` arrays. docs/formats.md describes it.
+"""The container of every file: a zip of `header.json` and named `.npy` arrays. docs/formats.md describes it.
 
-Loading builds only spaces, arrays and the dataclasses marked `@record`. It imports nothing that a file names.
+Loading builds only spaces, arrays and the parts in the manifest. It imports nothing that a file names.
 """
 
-import contextlib
 import dataclasses
 import json
 import math
-import os
-import shutil
-import uuid
+import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
 
-FORMAT_VERSION = 1
+from worldmodels.storage import manifest, upgrade
+from worldmodels.storage.files import atomic_path
+from worldmodels.storage.manifest import FORMAT_VERSION, Part
+
 MAX_ARRAY_BYTES = 16 << 30
 MAX_HEADER_BYTES = 64 << 20
 MAX_NESTING = 64
 _DEFLATE_LIMIT = 1100  # no deflate stream expands more than about 1,032 times
-_OPENERS = {"data set": "Transitions.load", "model": "load_model"}
-_RECORDS: dict[str, type] = {}
+_OPENERS = {"data set": "Transitions.load", "model": "load_model", "checkpoint": "fit(..., checkpoint=)"}
 
 T = TypeVar("T")
 
@@ -34,41 +33,15 @@ class FileFormatError(ValueError):
     """A file is not what it should be. The message names the file and the cause."""
 
 
-def record(cls: type[T]) -> type[T]:
-    """Let a dataclass be stored. Its name and fields become part of the file format."""
-    _RECORDS[cls.__name__] = cls
-    return cls
-
-
-@contextlib.contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` only once it has been written whole."""
-    target = Path(path).resolve()  # write through a link, not over it
-    scratch = target.with_name(f".{uuid.uuid4().hex[:12]}{target.suffix}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}. Any earlier file is unchanged.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
-
-
 def write(path: str | Path, kind: str, content: Any) -> None:
-    arrays: list[np.ndarray] = []
-    header = {"format": "worldmodels", "kind": kind, "version": FORMAT_VERSION, "content": _pack(content, arrays)}
-    if sum(array.nbytes for array in arrays) > MAX_ARRAY_BYTES:
+    arrays: dict[str, np.ndarray] = {}
+    header = {"format": "worldmodels", "kind": kind, "version": FORMAT_VERSION, "content": _pack(content, arrays, ())}
+    if sum(array.nbytes for array in arrays.values()) > MAX_ARRAY_BYTES:
         raise ValueError(f"Cannot write {path}: a file holds at most {MAX_ARRAY_BYTES >> 30} GiB. Save it in parts.")
     with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("header.json", json.dumps(header))
-        for index, array in enumerate(arrays):
-            with archive.open(f"{index}.npy", "w", force_zip64=True) as member:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
@@ -82,7 +55,8 @@ def read(path: str | Path, kind: str, build: Callable[[Any], T]) -> T:
                 _check_sizes(archive, Path(path))
                 header = json.loads(archive.read("header.json"))
                 _check_header(header, kind, path)
-                return build(_unpack(header["content"], archive, set(), depth=0))
+                content = _unpack(header["content"], archive, set(), depth=0)
+            return build(manifest.build(upgrade.upgraded(content, header["version"])))
         except FileFormatError:
             raise
         except (
@@ -126,26 +100,38 @@ _SPACES: dict[str, tuple[type, Callable[[Any], dict[str, Any]]]] = {
 }
 
 
-def _pack(value: Any, arrays: list[np.ndarray]) -> Any:
+def _pack(value: Any, arrays: dict[str, np.ndarray], path: tuple[str, ...]) -> Any:
+    """An array is named by its path in the content."""
+
+    def inner(child: Any, key: Any, place: int = 0) -> Any:
+        is_plain = isinstance(key, str) and re.fullmatch(
+            r"\w[\w. ]{0,99}", key, re.ASCII
+        )  # a user's key may be anything
+        return _pack(child, arrays, (*path, key if is_plain else f"#{place}"))
+
+    def named(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: inner(item, key) for key, item in entries.items()}
+
     if isinstance(value, np.ndarray):
-        arrays.append(value)
-        return {"array": len(arrays) - 1}
-    if isinstance(value, list):
-        return [_pack(item, arrays) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": _pack(list(value), arrays)}
+        arrays["/".join(path)] = value
+        return {"array": "/".join(path)}
+    if isinstance(value, list | tuple):
+        items = [inner(item, None, place) for place, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
-        return {"dict": [[_pack(key, arrays), _pack(item, arrays)] for key, item in value.items()]}
+        return {
+            "dict": [[inner(key, None), inner(item, key, place)] for place, (key, item) in enumerate(value.items())]
+        }
     for name, (cls, arguments) in _SPACES.items():
         if isinstance(value, cls):
-            return {"space": name, "fields": {key: _pack(item, arrays) for key, item in arguments(value).items()}}
+            return {"space": name, "fields": named(arguments(value))}
     if dataclasses.is_dataclass(value):
-        fields = {field.name: _pack(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
-        return {"record": type(value).__name__, "fields": fields}
+        kind, entries = manifest.as_part(value)
+        return {"record": kind, "fields": named(entries)}
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _unpack(node: Any, archive: zipfile.ZipFile, used: set[int], depth: int) -> Any:
+def _unpack(node: Any, archive: zipfile.ZipFile, used: set[str], depth: int) -> Any:
     if depth > MAX_NESTING:
         raise ValueError(f"it nests deeper than the limit of {MAX_NESTING}")
 
@@ -157,16 +143,16 @@ def _unpack(node: Any, archive: zipfile.ZipFile, used: set[int], depth: int) -> 
     if not isinstance(node, dict):
         return node
     if "array" in node:
-        if int(node["array"]) in used:  # else a small file could fill memory with copies of one array
+        if str(node["array"]) in used:  # else a small file could fill memory with copies of one array
             raise ValueError("it uses an array twice")
-        used.add(int(node["array"]))
-        return _read_array(archive, f"{int(node['array'])}.npy")
+        used.add(str(node["array"]))
+        return _read_array(archive, f"{node['array']}.npy")
     if "tuple" in node:
         return tuple(inner(item) for item in node["tuple"])
     if "dict" in node:
         return {inner(key): inner(item) for key, item in node["dict"]}
-    cls = _SPACES[node["space"]][0] if "space" in node else _RECORDS[node["record"]]
-    return cls(**{key: inner(item) for key, item in node["fields"].items()})
+    fields = {key: inner(item) for key, item in node["fields"].items()}
+    return _SPACES[node["space"]][0](**fields) if "space" in node else Part(node["record"], fields)
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -1,1 +1,0 @@
-"""Spaces to and from the two layouts that networks see, fitted to the data."""

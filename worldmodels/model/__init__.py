@@ -1,0 +1,1 @@
+"""A fitted model: its dynamics, where it has data, and the one rollout."""

@@ -1,0 +1,64 @@
+"""What a model keeps of its data, besides the dynamics."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.data import batches
+from worldmodels.data.batches import Batch
+from worldmodels.data.spaces import bounds, leaf_spaces
+from worldmodels.data.transitions import Transitions
+from worldmodels.storage.manifest import stored
+
+_MOST_STARTS, _MOST_EXAMPLES, _SAMPLE_BYTES = 4096, 1024, 8 << 20
+
+
+@stored("experience")
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Experience:
+    starts: Batch
+    start_counts: np.ndarray
+    examples: tuple[Batch, Batch, Batch]  # some (obs, action, next_obs), to find how low a new reward function goes
+    lowest_reward: float
+    highest_reward: float
+    transitions: int
+    rewarded: int  # the steps whose reward was not the commonest one
+    terminations: int
+    action_counts: np.ndarray  # for Discrete actions; else empty
+    action_coverage: float  # the share of Discrete actions tried; else of each action's range
+
+    @classmethod
+    def of(cls, data: Transitions, rng: np.random.Generator, previous: "Experience | None") -> Self:
+        def some(count: int, most: int) -> np.ndarray:
+            most = min(most, max(64, _SAMPLE_BYTES * most // _MOST_STARTS // batches.row_bytes(data.obs)))
+            return np.arange(count) if count <= most else np.sort(rng.choice(count, most, replace=False))
+
+        rows = np.flatnonzero(data.is_start if data.is_start.any() else np.diff(data.episode, prepend=-1))
+        first, inverse = batches.distinct(batches.take(data.obs, rows))
+        kept, space = some(len(first), _MOST_STARTS), data.action_space
+        counts = np.empty(0, np.int64)
+        if isinstance(space, gym.spaces.Discrete):
+            counts = np.bincount(data.action - space.start, minlength=space.n)
+        # The pessimistic rule must not soften because the latest data happened to hold no bad step.
+        rewards = np.r_[data.reward, [previous.lowest_reward, previous.highest_reward] if previous else []]
+        return cls(
+            starts=batches.take(data.obs, rows[first[kept]]),
+            start_counts=np.bincount(inverse)[kept],
+            examples=batches.take((data.obs, data.action, data.next_obs), some(len(data), _MOST_EXAMPLES)),
+            lowest_reward=float(rewards.min()),
+            highest_reward=float(rewards.max()),
+            transitions=len(data),
+            rewarded=len(data) - int(np.unique(data.reward, return_counts=True)[1].max()),
+            terminations=int(data.terminated.sum()),
+            action_counts=counts,
+            action_coverage=float(np.mean(counts > 0)) if len(counts) else _range_covered(data),
+        )
+
+
+def _range_covered(data: Transitions) -> float:
+    spaces = leaf_spaces(data.action_space, "action").values()
+    allowed = np.concatenate([(high.astype(float) - low).ravel() for low, high in map(bounds, spaces)])
+    tried, measurable = np.ptp(batches.as_matrix(data.action), axis=0), np.isfinite(allowed) & (allowed > 0)
+    return float(np.mean(tried[measurable] / allowed[measurable])) if measurable.any() else 1.0

@@ -1,0 +1,113 @@
+"""The one way in which a model is rolled forward, for envs, planners, scores and pictures alike."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+
+from worldmodels.data import batches
+from worldmodels.data.arguments import require_count
+from worldmodels.data.batches import Batch
+from worldmodels.data.spaces import as_batch, one_row
+from worldmodels.model.dynamics import Outcome
+from worldmodels.model.world_model import WorldModel, as_model
+
+_MOST_COPIES = 100_000_000
+_ONE = np.array(1)  # NumPy takes longer to convert a Python number than to add it
+StartFunction = Callable[[int, np.random.Generator], Batch]
+
+
+class Turn(NamedTuple):
+    """What `Rollout.run` shows of the copies that have yet to end."""
+
+    index: int  # type: ignore[assignment]
+    rows: np.ndarray  # which copies these are
+    obs: Batch
+
+
+class Rollout:
+    """Any number of copies of a learned env. What each carries from step to step is private to this class.
+
+    Callers own the random generator, and decide when to reset.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel | str | Path,
+        count: int,
+        *,
+        max_episode_steps: int | None = None,
+        start_fn: StartFunction | None = None,
+    ) -> None:
+        self.model = as_model(model)
+        require_count("The number of envs or episodes", count, most=_MOST_COPIES)
+        if max_episode_steps is not None and max_episode_steps < 1 and max_episode_steps != -1:
+            raise ValueError(f"max_episode_steps must be at least 1, or -1 for no limit; got {max_episode_steps}.")
+        self.count, self.start_fn = count, start_fn
+        self.time_limit = None if max_episode_steps == -1 else max_episode_steps or self.model.time_limit
+        self._limit = np.array(self.time_limit or np.iinfo(np.int64).max)
+        self._obs: Batch = None
+        self._elapsed = np.zeros(count, np.int64)
+
+    @classmethod
+    def starting_at(cls, model: WorldModel, obs: Batch, *, steps: int | None) -> Self:
+        """One copy for each row of a checked batch, which lasts for at most `steps`."""
+        rollout = cls(model, batches.size(obs), max_episode_steps=steps)
+        rollout._obs = batches.copy(obs)
+        return rollout
+
+    @property
+    def obs(self) -> Batch:
+        if self._obs is None:
+            raise gym.error.ResetNeeded("The env has no state yet. Call reset() before step() or render().")
+        return self._obs
+
+    def reset(self, rng: np.random.Generator, rows: np.ndarray | None = None, start: Any = None) -> None:
+        """Begin new episodes in the masked `rows`, or in all: from the one observation `start`, or as the data did."""
+        if rows is not None and self._obs is None:
+            raise gym.error.ResetNeeded("Some copies have no state yet. Call reset() without a mask first.")
+        count, space = self.count if rows is None else int(np.count_nonzero(rows)), self.model.observation_space
+        if start is not None:
+            obs = batches.copy(batches.repeat(as_batch(space, one_row(space, start), "options['obs']"), count))
+        elif self.start_fn is not None:
+            obs = batches.copy(as_batch(space, self.start_fn(count, rng), "start_fn's result", bounded=False))
+            if batches.size(obs) != count:
+                raise ValueError(f"start_fn must return the {count} starts asked for, not {batches.size(obs)}.")
+        else:
+            obs = self.model.sample_starts(count, rng)
+        if rows is None:
+            self._obs, self._elapsed = obs, np.zeros(count, np.int64)
+        else:
+            batches.put(self._obs, rows, obs)
+            self._elapsed[rows] = 0
+
+    def step(
+        self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None = None
+    ) -> tuple[Outcome, np.ndarray]:
+        """Advance the masked `rows`, or all, given an action for every copy. Returns their outcomes and `truncated`."""
+        action = as_batch(self.model.action_space, action, "action")
+        if batches.size(action) != self.count:
+            raise ValueError(f"Pass one action for each of the {self.count} envs, not {batches.size(action)}.")
+        return self._advance(action if rows is None else batches.take(action, rows), rng, rows)
+
+    def run(self, act: Callable[[Turn], Batch], rng: np.random.Generator) -> Iterator[tuple[Turn, Outcome]]:
+        """Play every copy to the end of its episode. `act` must give a valid action for each copy that it is shown."""
+        turn = Turn(0, np.arange(self.count), self.obs)
+        while len(turn.rows):
+            outcome, truncated = self._advance(act(turn), rng, None if len(turn.rows) == self.count else turn.rows)
+            yield turn, outcome
+            going_on = ~(outcome.terminated | truncated)
+            turn = Turn(turn.index + 1, *batches.take((turn.rows, outcome.next_obs), going_on))
+
+    def _advance(self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None) -> tuple[Outcome, np.ndarray]:
+        if rows is None:
+            outcome = self.model.sample_unchecked(self.obs, action, rng)
+            self._obs = batches.copy(outcome.next_obs)
+            self._elapsed += _ONE
+            return outcome, self._elapsed >= self._limit
+        outcome = self.model.sample_unchecked(batches.take(self.obs, rows), action, rng)
+        batches.put(self._obs, rows, outcome.next_obs)
+        self._elapsed[rows] = elapsed = self._elapsed[rows] + _ONE
+        return outcome, elapsed >= self._limit

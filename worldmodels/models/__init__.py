@@ -1,1 +1,0 @@
-"""The model families, their networks and losses, and the one training loop."""

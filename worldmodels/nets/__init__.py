@@ -1,0 +1,1 @@
+"""Torch modules, and losses as pure functions. Nothing here sees a space."""

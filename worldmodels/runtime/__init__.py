@@ -1,0 +1,1 @@
+"""Fast sampling: a plain torch function, recorded once and replayed by ONNX Runtime."""

@@ -1,0 +1,79 @@
+"""What a file of format 2 holds: each kind of part, and its entries. docs/formats.md says what they mean.
+
+This table is the format, and the classes are not. A class that is renamed keeps its `@stored` kind, and a field that
+is renamed is mapped there. Any other change is a new format, with a step in upgrade.py.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import optree
+
+FORMAT_VERSION = 2
+MANIFEST = {
+    "description": "obs_names action_names labels frames source",
+    "experience": "starts start_counts examples lowest_reward highest_reward transitions rewarded terminations"
+    " action_counts action_coverage",
+    # The two kinds of dynamics.
+    "counts": "states actions pair next_state reward terminated count",
+    "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"
+    " redraws",
+    # How observations become tensors.
+    "codec": "layout moves inputs columns payoffs nominal",
+    "layout": "space parts",
+    "tiles": "shape tiles",
+    "camera": "space axis low high limits config weights",
+    "moves": "grid tiles single edits rarity conserved",
+    "inputs": "centre scale vocabularies fourier_columns fourier_frequencies limit",
+    "columns": "counts carry centre scale reach low high whole derived formulas",
+    "support": "low high scale landmarks radius",
+    # The shapes of the networks, and their training.
+    "architecture": "generator payoff members",
+    "generator": "width depth components window_cells logit_gain log_std_gain log_std_range",
+    "autoencoder": "shape codes hidden coarse_side patch_share blur_share",
+    "paper networks": "frame_shape frames actions channels pixel_range delta noise_weight width noise_size leak",
+    "trainer": "schedule arrays",
+}
+
+T = TypeVar("T")
+_CLASSES: dict[str, tuple[type, dict[str, str]]] = {}  # each kind's class, and the field behind each entry
+
+
+class Part(NamedTuple):
+    """A part as a file holds it, before any class has been built from it."""
+
+    kind: str
+    entries: dict[str, Any]
+
+
+def stored(kind: str, **renamed: str) -> Callable[[type[T]], type[T]]:
+    """Let a dataclass stand for a kind of part. `renamed` gives the field of each entry that has another name."""
+
+    def register(cls: Any) -> Any:
+        fields = {entry: renamed.get(entry, entry) for entry in MANIFEST[kind].split()}
+        if stray := set(fields.values()) ^ {field.name for field in dataclasses.fields(cls)}:
+            raise TypeError(f"{cls.__name__} and the manifest of {kind!r} disagree on {sorted(stray)}.")
+        _CLASSES[kind] = cls, fields
+        return cls
+
+    return register
+
+
+def as_part(value: Any) -> Part:
+    for kind, (cls, fields) in _CLASSES.items():
+        if type(value) is cls:
+            return Part(kind, {entry: getattr(value, field) for entry, field in fields.items()})
+    raise TypeError(f"A {type(value).__name__} cannot be saved. Add its kind to the manifest, and mark it @stored.")
+
+
+def build(content: Any) -> Any:
+    """`content` with an object in place of each part. Every entry must be there: no default is ever relied on."""
+
+    def one(value: Any) -> Any:
+        if not isinstance(value, Part):
+            return value
+        cls, fields = _CLASSES[value.kind]
+        return cls(**{field: build(value.entries[entry]) for entry, field in fields.items()})
+
+    return optree.tree_map(one, content, is_leaf=lambda value: isinstance(value, Part))
