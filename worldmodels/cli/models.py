@@ -118,6 +118,7 @@ def train(
         kept = out.with_suffix(".wmd")
         if kept.exists() and not resume:  # real steps are dear, so not even --force discards them
             raise click.ClickException(f"{kept} holds real steps of an earlier run. Pass --resume, or another --out.")
+        options.claim(kept, resume)
         options.claim(out.with_suffix(".wm"), force)
         click.echo(f"Real steps are kept in {kept}; after an interruption, add --resume.", err=True)
         result = wm.dyna(

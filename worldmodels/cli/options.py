@@ -11,6 +11,8 @@ from typing import Any
 import click
 import gymnasium as gym
 
+from worldmodels.storage.files import require_replaceable
+
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
@@ -50,8 +52,7 @@ def claim(out: Path | None, force: bool, *inputs: Path | None) -> None:
     if out.exists():
         if any(source and source.exists() and out.samefile(source) for source in inputs):
             raise click.ClickException(f"{out} is also an input, and is never overwritten. Choose another output.")
-        if out.is_dir():
-            raise click.ClickException(f"{out} is a folder. Name a file.")
+        require_replaceable(out)
         if not force:
             raise click.ClickException(f"{out} already exists. Choose another name, or pass --force.")
     folder = next(parent for parent in out.resolve().parents if parent.exists())

@@ -18,7 +18,7 @@ from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel
 from worldmodels.simulation.adapters import ActionAdapter
 from worldmodels.simulation.sb3 import make_sb3_env
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
 N_ENVS = 64

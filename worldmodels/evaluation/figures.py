@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, ScalarFormatter
 from worldmodels.envs.grid import GridWorld
 from worldmodels.evaluation.exact import ExactReport, PairScore
 from worldmodels.evaluation.held_out import HeldOutReport
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
 
 MODEL_COLOUR, REAL_COLOUR = "#d95f02", "#4d5b6b"
 

@@ -19,7 +19,7 @@ from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, sav
 from worldmodels.models.world_model import WorldModel
 from worldmodels.simulation.env import LearnedTransitionEnv
 from worldmodels.simulation.pictures import is_picture, to_rgb
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path
 
 _PANEL, _MARGIN, _CAPTION = 160, 6, 18
 

@@ -3,21 +3,19 @@
 Loading builds only spaces, arrays and the dataclasses marked `@record`. It imports nothing that a file names.
 """
 
-import contextlib
 import dataclasses
 import json
 import math
-import os
-import shutil
-import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
+
+from worldmodels.storage.files import atomic_path
 
 FORMAT_VERSION = 1
 MAX_ARRAY_BYTES = 16 << 30
@@ -38,26 +36,6 @@ def record(cls: type[T]) -> type[T]:
     """Let a dataclass be stored. Its name and fields become part of the file format."""
     _RECORDS[cls.__name__] = cls
     return cls
-
-
-@contextlib.contextmanager
-def atomic_path(path: str | Path) -> Iterator[Path]:
-    """A scratch path that takes the place of `path` only once it has been written whole."""
-    target = Path(path).resolve()  # write through a link, not over it
-    scratch = target.with_name(f".{uuid.uuid4().hex[:12]}{target.suffix}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        if target.is_file():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write {path}: {error.strerror}. Any earlier file is unchanged.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
 
 
 def write(path: str | Path, kind: str, content: Any) -> None:
