@@ -1,6 +1,8 @@
 """Run a benchmark's jobs through joblib, keeping each result on disk as it arrives."""
 
+import contextlib
 import fnmatch
+import hashlib
 import json
 import math
 import os
@@ -9,7 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +19,17 @@ import joblib
 from tabulate import tabulate
 from tqdm.auto import tqdm
 
+import worldmodels.envs
 from worldmodels.models.training import one_thread
-from worldmodels.storage.container import atomic_path
+from worldmodels.storage.files import atomic_path, require_replaceable
 
 Result = dict[str, Any]
 Case = Callable[..., Result]  # from a seed to named figures
+_SOURCES = (Path(worldmodels.__file__).parent, Path(worldmodels.envs.__file__).parent)  # apart in a clone
+_LIBRARIES = (
+    *("sgan-worldmodels", "torch", "numpy", "scipy", "gymnasium", "stable-baselines3", "onnxruntime"),
+    *("opencv-python", "opencv-python-headless", "duckdb", "minari"),
+)
 
 
 class Job(NamedTuple):
@@ -30,18 +38,23 @@ class Job(NamedTuple):
 
 
 def run_jobs(jobs: Sequence[Job], path: Path, *, workers: int = 1, progress: bool = True) -> list[Result]:
-    """The settings and result of each job. Those that `path` already holds are not run again, unless they failed.
+    """The settings and result of each job. Those that this same code has finished in `path` are not run again.
 
     To spread the jobs over a cluster, call this inside `joblib.parallel_config(backend=...)`.
     """
     finished = {_key(entry["settings"]): entry for entry in _read(path)}
-    waiting = [job for job in jobs if "error" in finished.get(_key(job.settings), {"error": "not run"})]
+    machine = _machine()
+    code = _code_version(machine)
+    current = {key for key, entry in finished.items() if entry.get("code") == code and "error" not in entry}
+    waiting = [job for job in jobs if _key(job.settings) not in current]
+    if waiting:
+        require_replaceable(path)
     for entry in tqdm(
         _attempts(waiting, workers), total=len(waiting), desc=path.stem, unit="job", disable=not progress
     ):
-        finished[_key(entry["settings"])] = entry
+        finished[_key(entry["settings"])] = entry | {"code": code}
         with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps({"machine": _machine(), "results": list(finished.values())}, indent=1))
+            scratch.write_text(json.dumps({"machine": machine, "results": list(finished.values())}, indent=1))
     return [job.settings | finished[_key(job.settings)] for job in jobs]
 
 
@@ -138,7 +151,17 @@ def _read(path: Path) -> list[Result]:
 
 
 def _machine() -> dict[str, Any]:
-    libraries = {
-        name: version(name) for name in ("sgan-worldmodels", "torch", "numpy", "gymnasium", "stable-baselines3")
-    }
+    libraries = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(PackageNotFoundError):  # some are optional
+            libraries[name] = version(name)
     return {"system": platform.platform(), "cores": os.cpu_count(), "python": platform.python_version(), **libraries}
+
+
+def _code_version(machine: dict[str, Any]) -> str:
+    """A digest of the package's source files, and of the versions of Python and the main libraries."""
+    digest = hashlib.sha256(repr([machine.get(name) for name in ("python", *_LIBRARIES)]).encode())
+    for folder in _SOURCES:
+        for file in sorted(folder.rglob("[!.]*.py")):
+            digest.update(file.relative_to(folder).as_posix().encode() + file.read_bytes())
+    return digest.hexdigest()[:16]
