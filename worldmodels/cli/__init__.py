@@ -1,9 +1,13 @@
 """The command line. Each verb is a thin call of the public names, which it imports late so that --help is quick."""
 
+import contextlib
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FrameType
 
 import click
 
@@ -29,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # our own message names the damaged file
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _sigterm_as_ctrl_c():
             warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {_one_line(message)}", err=True)
             worldmodels.main(arguments, "worldmodels", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -46,6 +50,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         click.echo(f"Error: {_one_line(error) or type(error).__name__}", err=True)
         sys.exit(1)
+
+
+@contextlib.contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Schedulers and containers stop a job with SIGTERM, and its work should be kept all the same."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        handler = signal.getsignal(signal.SIGINT)  # a fit may have put Ctrl-C off, and a background job ignores it
+        (handler if callable(handler) else signal.default_int_handler)(number, frame)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, interrupt))
+        yield
 
 
 def _one_line(message: object) -> str:
