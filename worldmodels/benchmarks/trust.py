@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from worldmodels.benchmarks import odds
 from worldmodels.benchmarks.runner import Case, Result, run_cases, timed
 from worldmodels.benchmarks.worlds import Jumps
 from worldmodels.control.agents import train_agent
@@ -43,14 +44,14 @@ def jumps(modes: int, dimensions: int, family: str, seed: int) -> Result:
     env = gym.wrappers.TimeLimit(world, 20)
     model, seconds = timed(_fit, _collect(env, 20_000, seed=seed), family, seed=seed)
     obs, shares, spreads, between = _collect(env, 20_000, seed=seed + 1000).obs, [], [], []
-    for action, odds in enumerate(world.odds):
+    for action, chances in enumerate(world.odds):
         offsets = (model.sample(obs, np.full(len(obs), action), rng).next_obs - world.SHRINK * obs)[
             :, None
         ] - world.jumps
         mode = np.linalg.norm(offsets, axis=2).argmin(axis=1)
         z = offsets[np.arange(len(obs)), mode] / world.spreads[mode, None]
         inside = np.abs(z).max(axis=1) <= 5
-        shares += list(np.abs(np.bincount(mode, minlength=modes) / len(obs) - odds))
+        shares += list(np.abs(np.bincount(mode, minlength=modes) / len(obs) - chances))
         spreads += [abs(np.sqrt(np.square(z[inside & (mode == index)]).mean()) - 1) for index in range(modes)]
         between.append(1 - inside.mean())
     return {"share error": max(shares), "spread error": max(spreads), "between modes": max(between), "fit (s)": seconds}
@@ -183,6 +184,7 @@ CASES: dict[str, Case] = {
     **{f"false-alarms-cartpole-{steps}": partial(false_alarms, steps) for steps in (1000, 10_000)},
     "symbolic-breakout": partial(symbolic, _breakout, _legal_breakout, "density"),
     "symbolic-obstacles": partial(symbolic, _obstacles, _legal_obstacles, "density"),
+    **odds.CASES,
 }
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,103 +13,152 @@ from worldmodels.storage.manifest import stored
 
 
 class Options(NamedTuple):
-    """The ways in which a column moves: next = carry * now + centre + scale * real. With no scale, one is exact."""
+    """The ways in which a column moves, one entry each: next = carry * now + centre + scale * real.
 
-    carry: np.ndarray
-    centre: np.ndarray
-    scale: np.ndarray
-    reach: np.ndarray  # the longest jump that an exact option may make
+    With no scale, an option is exact. With a knee, that sum is taken over asinh(value / knee), which is linear
+    near 0 and logarithmic beyond the knee, so that a long tail becomes a short one.
+    """
+
+    carry: Any
+    centre: Any
+    scale: Any
+    knee: Any = 0.0
+    least: Any = -np.inf  # the limits of centre + scale * real, which keep separate modes apart
+    most: Any = np.inf
+    reach: Any = np.inf  # the longest jump that an exact option may make
+
+
+@stored("formulas")
+@dataclass(frozen=True, eq=False)
+class Formulas:
+    """Columns that are a linear function of the inputs and the other next values: copies, clocks, conserved sums."""
+
+    columns: np.ndarray
+    weights: np.ndarray  # (inputs + all columns + 1, columns): of the inputs, of the next values, and of 1
+    tolerance: np.ndarray  # how far a possible value may be from its formula
 
 
 @stored("columns")
 @dataclass(frozen=True, eq=False)
 class ColumnCodec:
-    """Each column takes one of its options, or is derived from other values by a linear formula.
+    """Each column takes one of its options, or follows its formula, and is then made legal.
 
     Throughout, `now` holds the columns' present values, followed by any other inputs.
     """
 
-    counts: np.ndarray  # how many options each column has; they follow each other in the next four arrays
-    carry: np.ndarray
-    centre: np.ndarray
-    scale: np.ndarray
-    reach: np.ndarray
+    counts: np.ndarray  # how many options each column has
+    table: np.ndarray  # (the fields of `Options`, the options of all columns in turn)
     low: np.ndarray
     high: np.ndarray
-    whole: np.ndarray
-    derived: np.ndarray  # the columns that have a formula, as copies in a history do
-    formulas: np.ndarray  # (inputs + columns + 1, derived): the weights of `now`, of the next values, and of 1
+    wraps: np.ndarray  # whether a column that leaves at one bound comes back at the other, as an angle does
+    ticks: np.ndarray  # how many values lie in one unit: 1 for whole numbers, 100 for cents, 0 for any number
+    ordered: np.ndarray  # whether options that land near each other are alike, as counts are and ids are not
+    formulas: Formulas
 
     def options(self, column: int) -> Options:
-        rows = slice(self._first[column], self._first[column] + self.counts[column])
-        return Options(self.carry[rows], self.centre[rows], self.scale[rows], self.reach[rows])
+        return Options(*self.table[:, self._first[column] : self._first[column] + self.counts[column]])
 
     @cached_property
     def choice_columns(self) -> list[int]:
         """Those for which a network has to pick an option."""
-        return np.flatnonzero(self.counts > 1).tolist()  # type: ignore[no-any-return]
+        return [column for column, count in enumerate(self.counts) if count > 1]
 
     @cached_property
     def real_columns(self) -> list[int]:
         """Those for which it has to draw a real value."""
-        return np.unique(np.repeat(np.arange(len(self.counts)), self.counts)[self.scale > 0]).tolist()  # type: ignore[no-any-return]
+        return [column for column in range(len(self.counts)) if self.options(column).scale.any()]
 
     def allowed(self, now: Tensor) -> list[Tensor]:
-        """For each choice, the options that stay in the space and within reach, with one for each next value."""
+        """For each choice, the options that stay in bounds and within reach, with one for each next value."""
         masks = []
         for column in self.choice_columns:
-            carry, centre, scale, reach = map(torch.from_numpy, self.options(column))
-            value, is_step = now[:, column : column + 1], (scale == 0) & (carry != 0)
-            landings = carry * value + centre
+            options, value = Options(*map(torch.from_numpy, self.options(column))), now[:, column : column + 1]
+            is_step, landings = (options.scale == 0) & (options.carry != 0), options.carry * value + options.centre
             mask = (landings >= self.low[column]) & (landings <= self.high[column])
-            mask = mask & ((landings - value).abs() <= reach)
+            mask = mask & ((landings - value).abs() <= options.reach)
             if is_step.any() and not is_step.all():
-                mask = mask & (is_step | (landings[:, :, None] != (value + centre[is_step])[:, None]).all(dim=2))
-            mask = mask | (scale > 0)
+                by_step = value + options.centre[is_step]
+                mask = mask & (is_step | (landings[:, :, None] != by_step[:, None]).all(dim=2))
+            mask = mask | (options.scale > 0)
             masks.append(mask | ~mask.any(dim=1, keepdim=True))
         return masks
 
     def encode(self, now: Tensor, after: Tensor, allowed: list[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Each choice's option, the standardised reals, and the rows that those reproduce."""
+        """Each choice's option, the standardised reals, and the rows that can be produced."""
         picks = []
         for column, mask in zip(self.choice_columns, allowed, strict=True):
-            carry, centre, scale, _ = map(torch.from_numpy, self.options(column))
-            exact = mask & (scale == 0) & (carry * now[:, column, None] + centre == after[:, column, None])
-            picks.append((2 * exact.byte() + (scale > 0)).argmax(dim=1))
-        carry, centre, scale = self._picked(picks)
-        residuals = torch.where(scale > 0, (after - carry * now[:, : len(self.counts)] - centre) / scale, 0.0)
-        reals = residuals[:, self.real_columns].float()
-        return picks, reals, ((self.decode(now, picks, reals) == after) | (scale > 0)).all(dim=1)
+            options = Options(*map(torch.from_numpy, self.options(column)))
+            start, end = now[:, column, None], after[:, column, None]
+            cost = torch.where(mask & (options.carry * start + options.centre == end), -1.0, torch.inf)
+            if options.scale.any():
+                residual = self._residual(options, start, end, [column])
+                outside = (residual - residual.clamp(options.least, options.most)).abs()
+                cost = torch.where(options.scale > 0, (outside > 0) * 1e9 + outside, cost)
+            picks.append(cost.argmin(dim=1))
+        options, start = self._picked(picks), now[:, : len(self.counts)]
+        reals = (self._residual(options, start, after, slice(None)) - options.centre) / options.scale
+        reals = torch.where(options.scale > 0, reals, 0.0)[:, self.real_columns].float()
+        possible = (options.scale > 0) | (self.legal(options.carry * start + options.centre) == after)
+        error = (self._by_formula(now, after) - after[:, self.formulas.columns]).abs()
+        possible[:, self.formulas.columns] = error <= torch.from_numpy(self.formulas.tolerance)
+        return picks, reals, possible.all(dim=1)
 
     def decode(self, now: Tensor, picks: list[Tensor], reals: Tensor) -> Tensor:
-        carry, centre, scale = self._picked(picks)
-        after = carry * now[:, : len(self.counts)] + centre
+        options, start = self._picked(picks), now[:, : len(self.counts)]
+        residual = options.centre
         if self.real_columns:
-            after = after + scale * reals.double()[:, self._places(self.real_columns, others=0)]
-        after = self._legal(after)
-        if len(self.derived):
-            formulas = torch.from_numpy(self.formulas)
-            values = torch.addmm(formulas[-1], torch.cat([now, after], dim=1), formulas[:-1])
-            places = self._places(self.derived, others=len(self.derived) + np.arange(len(self.counts)))
-            after = self._legal(torch.cat([values, after], dim=1)[:, places])
-        return after
+            residual = residual + options.scale * reals.double()[:, self._places(self.real_columns, others=0)]
+        if np.isfinite([self._all.least, self._all.most]).any():
+            residual = _clamp(residual, options.least, options.most)
+        after = options.carry * start + residual
+        if self._all.knee.any():
+            compressed = options.carry * _compressed(start, options.knee) + residual
+            after = torch.where(options.knee > 0, options.knee * compressed.float().sinh().double(), after)
+        return self._with_formulas(now, self.legal(after))
 
-    def log_jacobian(self, picks: list[Tensor]) -> Tensor:
+    def log_jacobian(self, picks: list[Tensor], after: Tensor) -> Tensor:
         """What turns a log-density over standardised reals into one in the columns' own units."""
-        scale = self._picked(picks)[2]
-        return -torch.where(scale > 0, scale, 1.0).log().sum(dim=-1)
+        options = self._picked(picks)
+        stretch = options.scale * torch.where(options.knee > 0, torch.hypot(after, options.knee), 1.0)
+        return -torch.where(options.scale > 0, stretch, 1.0).log().sum(dim=1)
 
-    def _picked(self, picks: list[Tensor]) -> list[Tensor]:
-        """The carry, centre and scale of each column's option: [N, columns], or [columns] where there is no choice."""
+    def _residual(self, options: Options, start: Tensor, end: Tensor, columns: Any) -> Tensor:
+        residual = _compressed(end, options.knee) - options.carry * _compressed(start, options.knee)
+        period = torch.from_numpy(self._periods[columns])
+        return torch.where(period > 0, residual - period * ((residual - options.centre) / period).round(), residual)
+
+    def _with_formulas(self, now: Tensor, after: Tensor) -> Tensor:
+        if not len(derived := self.formulas.columns):
+            return after
+        values = self._by_formula(now, after)
+        if self._repairs.any():  # what a bound cuts off one tank of a conserved sum goes back to the other
+            excess = _clamp(values, *(torch.from_numpy(bound[derived]) for bound in (self.low, self.high))) - values
+            after = after + excess @ torch.from_numpy(self._repairs)
+        places = self._places(derived, others=len(derived) + np.arange(len(self.counts)))
+        return self.legal(torch.cat([values, after], dim=1)[:, places])
+
+    def _by_formula(self, now: Tensor, after: Tensor) -> Tensor:
+        weights = torch.from_numpy(self.formulas.weights)
+        return torch.addmm(weights[-1], torch.cat([now, after], dim=1), weights[:-1])
+
+    def _picked(self, picks: list[Tensor]) -> Options:
+        """Each column's option: [N, columns], or [columns] where there is no choice."""
         index = torch.from_numpy(self._first)
         if picks:
             index = index + F.pad(torch.stack(picks, dim=1), (0, 1))[:, self._places(self.choice_columns, len(picks))]
-        return [torch.from_numpy(values)[index] for values in (self.carry, self.centre, self.scale)]
+        # A field that is the same for all of a column's options needs no look-up.
+        same = (self.table == self.table[:, self._first.repeat(self.counts)]).all(axis=1)
+        fields = zip(map(torch.from_numpy, self.table), same, strict=True)
+        return Options(*(field[torch.from_numpy(self._first) if fixed else index] for field, fixed in fields))
 
-    def _legal(self, values: Tensor) -> Tensor:
-        if self.whole.any():
-            values = torch.where(torch.from_numpy(self.whole), values.round(), values)
-        return torch.minimum(torch.maximum(values, torch.from_numpy(self.low)), torch.from_numpy(self.high))
+    def legal(self, values: Tensor) -> Tensor:
+        low, high, ticks = map(torch.from_numpy, (self.low, self.high, self.ticks))
+        if self.ticks.any():
+            values = torch.where(ticks > 0, (values * ticks).round() / ticks, values)
+        if self.wraps.any():
+            turns = ((values - low) / (high - low)).floor()
+            values = torch.where(torch.from_numpy(self.wraps), values - turns * (high - low), values)
+        return _clamp(values, low, high)
 
     def _places(self, columns: list[int] | np.ndarray, others: int | np.ndarray) -> Tensor:
         """For each column, its place among `columns`, or else `others`."""
@@ -118,6 +167,33 @@ class ColumnCodec:
         return torch.from_numpy(places)
 
     @cached_property
+    def _all(self) -> Options:
+        return Options(*self.table)
+
+    @cached_property
     def _first(self) -> np.ndarray:
         first: np.ndarray = self.counts.cumsum() - self.counts
         return first
+
+    @cached_property
+    def _periods(self) -> np.ndarray:
+        return np.where(self.wraps, self.high, 0) - np.where(self.wraps, self.low, 0)
+
+    @cached_property
+    def _repairs(self) -> np.ndarray:
+        """(formulas, columns): the change of the last next value in each formula that raises its result by 1."""
+        slopes = self.formulas.weights[-1 - len(self.counts) : -1].T
+        repairs = np.zeros_like(slopes)
+        for row, column in enumerate(self.formulas.columns):
+            if slopes[row].any() and np.abs([self.low[column], self.high[column]]).min() < 1e30:
+                last = np.flatnonzero(slopes[row])[-1]
+                repairs[row, last] = 1 / slopes[row, last]
+        return repairs
+
+
+def _compressed(values: Tensor, knee: Tensor) -> Tensor:
+    return torch.where(knee > 0, (values / knee).float().asinh().double(), values)
+
+
+def _clamp(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    return torch.minimum(torch.maximum(values, low), high)

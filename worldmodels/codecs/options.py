@@ -1,133 +1,129 @@
-"""Finding, from the data, the options by which each column moves."""
+"""One account of each numeric column, put together from the data: its options, bounds, wrap, grid and formula."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from worldmodels.codecs.columns import ColumnCodec, Options
-from worldmodels.codecs.domain import FEW_VALUES, Domain, spread
+from worldmodels.codecs.continuous import find_modes, find_wrap, wrapped_option
+from worldmodels.codecs.domain import Domain
+from worldmodels.codecs.exact import Exact, find_exact
+from worldmodels.codecs.formulas import find_formulas
+from worldmodels.codecs.regression import LinearProbe
 
-MAX_OPTIONS = 4096  # for a column whose space says that it is categorical
-_MOST_STEPS = 32
-_STICKY = 0.1  # the share of steps in which a flag or a mode changes, at most
-_REACH = 2.0  # times the longest such jump in the data
-_ATOM_SHARE, _ATOM_COUNT, _MOST_ATOMS = 0.02, 5, 8
-_NONE = np.empty(0)
-
-
-def fit_columns(now: np.ndarray | None, after: np.ndarray, domain: Domain, previous: ColumnCodec | None) -> ColumnCodec:
-    """`now` is None for columns with no earlier value, such as the reward."""
-    inputs = np.zeros_like(after) if now is None else now
-    before, copies = inputs[:, : after.shape[1]], _find_copies(inputs, after)
-    whole = ((after == np.rint(after)) & (before == np.rint(before))).all(axis=0) & ~domain.latent
-    found = []
-    for index, (start, end) in enumerate(zip(before.T, after.T, strict=True)):
-        own = Domain(*(part[index] for part in domain))
-        options = _exact(np.zeros(1), _NONE) if index in copies else _find(None if now is None else start, end, own)
-        found.append(_continuing(previous.options(index), options) if previous and index not in copies else options)
-    formulas = np.zeros((inputs.shape[1] + after.shape[1] + 1, len(copies)))
-    formulas[list(copies.values()), np.arange(len(copies))] = 1
-    counts, derived = np.array([len(options.carry) for options in found], np.int64), np.array(list(copies), np.int64)
-    return ColumnCodec(counts, *_joined(*found), domain.low, domain.high, whole, derived, formulas)
+_REACH = 2.0  # times the longest jump to an exact value in the data
+_OUTGROWN = 4.0  # a continued model keeps a unit until the new data's differs by this factor
+_LEAST_ORDERED, _ORDERED_SHARE = 6, 0.2
+_STAY = Options(1.0, 0.0, 0.0)
 
 
-def _exact(steps: np.ndarray, values: np.ndarray, reach: float = np.inf) -> Options:
-    carry = np.r_[np.ones(len(steps)), np.zeros(len(values))]
-    return Options(carry, np.r_[steps, values], 0 * carry, np.full(len(carry), reach))
+class _Column(NamedTuple):
+    options: list[Options]
+    low: float
+    high: float
+    wraps: bool = False
+    ordered: bool = False
 
 
-def _joined(*options: Options) -> Options:
-    return Options(*map(np.concatenate, zip(_exact(_NONE, _NONE), *options, strict=True)))
-
-
-def _continuing(old: Options, new: Options) -> Options:
-    """`old` in its own order, then what only `new` has, so that a continued model's weights keep their meaning."""
-    if old.scale.any() != new.scale.any():
-        return new
-    kept = np.array(old).T.copy()
-    for option in np.array(new).T:
-        same = kept[:, 2] > 0 if option[2] else (kept[:, :3] == option[:3]).all(axis=1)
-        if not same.any():
-            kept = np.vstack([kept, option])
-        elif not option[2] or option[2] >= 10 * kept[same, 2][0]:  # a real keeps its units until they are outgrown
-            kept[same] = option
-    return Options(*kept.T)
-
-
-def _find(now: np.ndarray | None, after: np.ndarray, domain: Domain) -> Options:
-    if domain.latent:
-        return _with_real(now, after, _exact(_NONE, np.zeros(int((after == 0).any()))))
-    moved = np.ones(len(after), bool) if now is None else now != after
-    values, whole = np.unique(after[moved]), (after == np.rint(after)).all()
-    if whole and now is not None and (now == np.rint(now)).all():
-        if (cover := _cover(now, after, MAX_OPTIONS if domain.nominal else FEW_VALUES)) is not None:
-            # Staying is then one option, likely from the start, and not a rule to be learned for each value.
-            sticky = moved.mean() < _STICKY and 0 not in cover[0]
-            return _exact(np.r_[np.zeros(int(sticky)), cover[0]], cover[1])
-        if domain.nominal:
-            raise ValueError(
-                f"A discrete observation takes over {MAX_OPTIONS:,} values with no pattern of steps, too many for a "
-                "network to choose among. Fit 'tabular', or split it into a MultiDiscrete of its parts."
+def fit_columns(
+    inputs: np.ndarray, after: np.ndarray, domain: Domain, previous: ColumnCodec | None, *, have_past: bool = True
+) -> ColumnCodec:
+    """`inputs` begin with the columns' present values, which are 0 for those that have no past, such as a reward."""
+    probe, columns = LinearProbe(inputs), []
+    for index, end in enumerate(np.ascontiguousarray(after.T)):
+        own, now = Domain(*(part[index] for part in domain)), inputs[:, index].copy()
+        columns.append(_describe(now, end, find_exact(now if have_past else None, end, own, inputs), own, probe))
+    # A column with exact values would lose them to a formula, so it is among the first and the last to get one.
+    varying = [index for index, column in enumerate(columns) if len(column.options) > 1 or column.options[0].scale]
+    candidates = [index for index in varying if not (columns[index].wraps or domain.latent[index])]
+    formulas = find_formulas(inputs, after, sorted(candidates, key=lambda index: len(columns[index].options) == 1))
+    ticks = np.zeros(len(columns))
+    for index, column in enumerate(columns):
+        if index in formulas.columns:
+            columns[index] = column._replace(options=[_STAY], ordered=False)
+        elif previous and index not in previous.formulas.columns:
+            columns[index] = _continuing(previous, index, column)
+        if not domain.latent[index]:  # a sensor's rounding is part of its noise, and a network's to learn
+            ticks[index] = _ticks(
+                np.r_[inputs[:, index], after[:, index]], 4 * (index in formulas.columns or not have_past)
             )
-    elif len(values) <= (FEW_VALUES if whole else min(FEW_VALUES, max(2, moved.sum() / 4))):
-        return _exact(np.zeros(int(not moved.all())), values)
-    return _with_real(now, after, _atoms(now, after, domain))
+    table = np.array([option for column in columns for option in column.options]).reshape(-1, len(Options._fields))
+    low, high, wraps, ordered = np.array([column[1:] for column in columns], np.float64).reshape(-1, 4).T.copy()
+    counts = np.array([len(column.options) for column in columns], np.int64)
+    return ColumnCodec(counts, table.T.copy(), low, high, wraps > 0, ticks, ordered > 0, formulas)
 
 
-def _atoms(now: np.ndarray | None, after: np.ndarray, domain: Domain) -> Options:
-    """Values that recur exactly (a bound, a rest, a crash penalty) must come back exactly."""
-    bounds, often = [domain.low, domain.high], max(_ATOM_COUNT, _ATOM_SHARE * len(after))
-    # Being held at a bound is no sign that the column can stand still anywhere else.
-    stays = np.zeros(len(after), bool) if now is None else (now == after) & ~np.isin(after, bounds)
-    values, counts = np.unique(after[~stays], return_counts=True)
-    common = np.argsort(-counts, kind="stable")[:_MOST_ATOMS]
-    at_bound = values[np.isin(values, bounds) & (counts >= _ATOM_COUNT)]
-    atoms = np.union1d(values[common[counts[common] >= often]], at_bound)
-    # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.
-    reach = np.inf if now is None else _REACH * np.abs(after - now)[np.isin(after, atoms)].max(initial=0)
-    return _exact(np.zeros(int(stays.sum() >= often)), atoms, reach)
+def _describe(now: np.ndarray, after: np.ndarray, exact: Exact, domain: Domain, probe: LinearProbe) -> _Column:
+    every, reach = np.ones(len(after), bool), np.inf
+    if not exact.complete and (ends := find_wrap(now, after, domain, probe)):
+        return _Column([wrapped_option(now, after, ends[1] - ends[0])], *ends, wraps=True)
+    rest = ~(np.isin(after - now, exact.steps) | np.isin(after, exact.values))
+    real = (
+        []
+        if exact.complete
+        else find_modes(now, after, rest if rest.any() else every, probe, 0 if domain.latent else 2)
+    )
+    if real and real[0].carry and not domain.latent:
+        # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.
+        reach = _REACH * np.abs(after - now)[np.isin(after, exact.values)].max(initial=0)
+    options = [*real, *(Options(1.0, step, 0.0) for step in exact.steps)]
+    options += [Options(0.0, value, 0.0, reach=reach) for value in exact.values]
+    low, high = domain.low, domain.high
+    if len(options) > 1 or real:
+        low, high = _bounds(now, after, exact, domain, probe, is_level=not options[0].carry)
+    ordered = exact.complete and len(options) >= _LEAST_ORDERED and _is_ordered(now, after, probe)
+    return _Column(options, low, high, ordered=ordered)
 
 
-def _with_real(now: np.ndarray | None, after: np.ndarray, exact: Options) -> Options:
-    """`exact`, after an option for all other steps. It models the change or the value, whichever varies less."""
-    now = 0 * after if now is None else now
-    rest = ~(exact.carry * now[:, None] + exact.centre == after[:, None]).any(axis=1)
-    now, after = (now[rest], after[rest]) if rest.any() else (now, after)
-    carry = float((after - now).var() < after.var())
-    residual = after - carry * now
-    return _joined(Options(*np.array([[carry], [residual.mean()], [spread(residual)], [np.inf]])), exact)
+def _bounds(
+    now: np.ndarray, after: np.ndarray, exact: Exact, domain: Domain, probe: LinearProbe, *, is_level: bool
+) -> tuple[float, float]:
+    """The space's bounds, or tighter ones at which the data plainly stops: at 0, or where it piles up."""
+    least, most, low, high = after.min(), after.max(), domain.low, domain.high
+    if domain.latent or domain.nominal or len(after) < 50:
+        return low, high
+    if not exact.complete:
+        low, high = least if least in exact.values else low, most if most in exact.values else high
+    # A position may keep its sign by chance. That is ruled out if its noise alone would have carried it across 0.
+    if least * most >= 0 and (is_level or np.abs(after).min() < 3 * probe.residuals(after, after == after, now).std()):
+        low, high = (max(low, 0.0), high) if most > 0 else (low, min(high, 0.0))
+    return low, high
 
 
-def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """The few steps and set values that explain every move of an integer, found greedily; None past `limit`."""
-    pairs = np.unique(now + 1j * after)
-    steps, step_of = np.unique(pairs.imag - pairs.real, return_inverse=True)
-    values, value_of = np.unique(pairs.imag, return_inverse=True)
-    if len(values) <= 2 and len(steps) > 1:
-        return _NONE, values
-    used_steps: list[float] = []
-    used_values: list[float] = []
-    while len(step_of) and len(used_steps) + len(used_values) < limit:
-        by_step, by_value = np.bincount(step_of), np.bincount(value_of)
-        if by_step.max() > by_value.max() and len(used_steps) < _MOST_STEPS:
-            used_steps.append(steps[by_step.argmax()])
-            left = step_of != by_step.argmax()
+def _is_ordered(now: np.ndarray, after: np.ndarray, probe: LinearProbe) -> bool:
+    """Whether the inputs shift a column's outcomes along its scale, and those outcomes lie close together."""
+    changes, every = np.unique(after - now), np.ones(len(after), bool)
+    is_dense = np.ptp(changes) < 4 * len(changes) * np.median(np.diff(changes)) if len(changes) > 1 else False
+    return is_dense and probe.explained(after, every) > _ORDERED_SHARE
+
+
+def _ticks(values: np.ndarray, most_decimals: int) -> float:
+    """1 for whole numbers, 4 for quarters, 100 for cents and so on, or 0 if more decimals than that are used."""
+    for ticks in 10.0 ** np.arange(most_decimals + 1):
+        error = np.abs(values * ticks - np.rint(values * ticks))
+        if (error <= (ticks > 1) * np.minimum(1e-6 * np.abs(values * ticks) + 1e-9, 1e-2)).all():
+            return float(ticks / np.gcd.reduce(np.rint(np.r_[values % 1 * ticks, ticks]).astype(np.int64)))
+    return 0.0
+
+
+def _continuing(previous: ColumnCodec, index: int, column: _Column) -> _Column:
+    """The old options in their own order, then those that are new, so that the weights keep their meaning."""
+    options = [Options(*option) for option in np.array(previous.options(index)).T]
+    if previous.wraps[index] != column.wraps or (len(options) == 1 and not options[0].scale):
+        return column
+    free = [place for place, option in enumerate(options) if option.scale]
+    places = {option[:3]: place for place, option in enumerate(options)}
+    for new in column.options:
+        if not (free if new.scale else new[:3] in places):
+            options.append(new)
+        elif new.scale:
+            old = options[place := free.pop(0)]
+            is_alike = old.carry == new.carry and old.knee == new.knee == 0 and abs(old.centre - new.centre) < old.scale
+            is_kept = is_alike and 1 / _OUTGROWN < new.scale / old.scale < _OUTGROWN
+            options[place] = new._replace(centre=old.centre, scale=old.scale) if is_kept else new
         else:
-            used_values.append(values[by_value.argmax()])
-            left = value_of != by_value.argmax()
-        step_of, value_of = step_of[left], value_of[left]
-    if len(values) <= limit and (len(step_of) or len(values) < len(used_steps) + len(used_values)):
-        return _NONE, values
-    return None if len(step_of) else (np.array(used_steps), np.array(used_values))
-
-
-def _find_copies(now: np.ndarray, after: np.ndarray) -> dict[int, int]:
-    """The columns that always take the present value of another input, and that input."""
-    rows = slice(None, None, len(now) // 64 + 1)
-    sources: dict[bytes, list[int]] = {}
-    for index, column in enumerate(now[rows].T):
-        sources.setdefault(column.tobytes(), []).append(index)
-    copies: dict[int, int] = {}
-    for index, column in enumerate(after.T) if len(now) >= 20 else ():
-        candidates = sources.get(column[rows].tobytes(), [])
-        if candidates and column.min() < column.max() and not np.array_equal(column, now[:, index]):
-            copies.update((index, source) for source in candidates if np.array_equal(column, now[:, source]))
-    return copies
+            options[places[new[:3]]] = new
+    if free:  # the new data shows fewer modes, or none that is real
+        return column
+    low, high = min(column.low, previous.low[index]), max(column.high, previous.high[index])
+    return column._replace(options=options) if column.wraps else column._replace(options=options, low=low, high=high)

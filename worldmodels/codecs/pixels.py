@@ -36,7 +36,7 @@ def nearest_legal(codec: TransitionCodec, raw: np.ndarray) -> np.ndarray:
     space: Any = codec.layout.space
     columns = raw.reshape(len(raw), math.prod(space.shape)).astype(np.float64)
     for index, vocabulary in codec.inputs.vocabularies.items() if codec.layout.lossless else ():
-        if index < columns.shape[1] and index not in (*codec.columns.real_columns, *codec.columns.derived):
+        if index < columns.shape[1] and index not in (*codec.columns.real_columns, *codec.columns.formulas.columns):
             options = codec.columns.options(index)
             values = np.union1d(vocabulary, options.centre[options.carry == 0])
             columns[:, index] = values[np.abs(columns[:, index, None] - values).argmin(axis=1)]

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from worldmodels.codecs.columns import ColumnCodec
 from worldmodels.codecs.domain import Domain
+from worldmodels.codecs.ends import EndLimits
 from worldmodels.codecs.inputs import InputCodec
 from worldmodels.codecs.layout import Layout, ParsedObs
 from worldmodels.codecs.moves import MoveCodec, tiles_gained
 from worldmodels.codecs.options import fit_columns
+from worldmodels.codecs.rewards import AdditiveReward
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
-from worldmodels.nets.signature import Choices, Condition, Signature
+from worldmodels.nets.signature import Choices, Condition, Landings, Signature
 from worldmodels.storage.manifest import stored
 
 
@@ -50,6 +52,8 @@ class TransitionCodec:
     moves: MoveCodec | None
     inputs: InputCodec
     columns: ColumnCodec
+    end_limits: EndLimits | None
+    additive_reward: AdditiveReward | None
     payoffs: ColumnCodec
     nominal: np.ndarray  # which of the input columns are categories
 
@@ -64,13 +68,21 @@ class TransitionCodec:
         old_moves, old_inputs, old_columns, old_payoffs = (
             (previous.moves, previous.inputs, previous.columns, previous.payoffs) if previous else (None,) * 4
         )
-        tiles = layout.tiles
+        tiles, columns = layout.tiles, fit_columns(inputs, after.columns, observed, old_columns)
+        limits = EndLimits.fit(after.columns, payoff[:, 0] > 0) if layout.lossless else None
+        both = torch.from_numpy(inputs), torch.from_numpy(after.columns)
+        seen = _payoff_inputs(limits, *both).numpy()
+        payoffs = fit_columns(seen, payoff, Domain.unbounded(2), old_payoffs, have_past=False)
+        input_codec = InputCodec.fit(inputs, domain, columns, old_inputs)
+        is_open = not any(layout.parts) and 1 not in payoffs.formulas.columns
         return cls(
             layout=layout,
             moves=MoveCodec.fit(now.cells, after.cells, tiles.grid, len(tiles.tiles), old_moves) if tiles else None,
-            inputs=InputCodec.fit(inputs, domain, old_inputs),
-            columns=fit_columns(inputs, after.columns, observed, old_columns),
-            payoffs=fit_columns(None, payoff, Domain.unbounded(2), old_payoffs),
+            inputs=input_codec,
+            columns=columns,
+            end_limits=limits,
+            additive_reward=AdditiveReward.fit(input_codec, *both, payoff[:, 1]) if is_open else None,
+            payoffs=payoffs,
             nominal=domain.nominal,
         )
 
@@ -79,17 +91,17 @@ class TransitionCodec:
         grid = self.moves.signature if self.moves else None
         cells, tiles = (grid.shape[0] * grid.shape[1], grid.tiles) if grid else (0, 0)
         vocabularies = {str(index): len(values) + 1 for index, values in self.inputs.vocabularies.items()}
-        return Signature(cells, tiles, vocabularies, self.inputs.names, grid, *_outputs(self.columns))
+        return Signature(cells, tiles, vocabularies, self.inputs.names, grid, *_outputs(self.columns, self.inputs))
 
     @cached_property
     def payoff_signature(self) -> Signature:
-        cells, tiles, vocabularies, numbers, _, options, reals = self.signature
+        cells, tiles, vocabularies, numbers, _, options, reals, _ = self.signature
         width = len(self.columns.counts)
         later = {f"next {name}": size for name, size in vocabularies.items() if int(name) < width}
         vocabularies = vocabularies | later | {f"option {name}": len(each) for name, each in options.items()}
         numbers = numbers + [f"next {index}" for index in range(width)] + [f"real {name}" for name in reals]
-        numbers += [f"gained {tile}" for tile in range(tiles)]
-        return Signature(2 * cells, tiles, vocabularies, numbers, None, *_outputs(self.payoffs))
+        numbers += [f"gained {tile}" for tile in range(tiles)] + ["beyond a limit"] * bool(self.end_limits)
+        return Signature(2 * cells, tiles, vocabularies, numbers, None, *_outputs(self.payoffs, None))
 
     def read(self, obs: Batch, action: Batch) -> tuple[ParsedObs, Tensor, Condition]:
         now = self.layout.parse(obs)
@@ -122,21 +134,50 @@ class TransitionCodec:
         numbers = [condition.numbers, self.inputs.standardised(columns), choices.reals]
         if self.moves:
             numbers.append(tiles_gained(condition.cells, cells, self.moves.tiles))
+        allowed: list[Tensor] = []
+        if self.end_limits:
+            numbers.append(exceeded := self.end_limits.exceeded(columns).float())
+            for column in self.payoffs.choice_columns:  # beyond a limit, the only option is to end
+                values = torch.from_numpy(self.payoffs.options(column).centre)
+                allowed.append((exceeded == 0) | ((values > 0) | (column != 0)))
         tokens = [*condition.tokens, *self.inputs.tokens(columns).values(), *choices.picks]
         cells = torch.cat([condition.cells, cells], dim=1)
-        return Condition(cells, condition.sites[:, :0], tokens, torch.cat(numbers, dim=1), [])
+        return Condition(cells, condition.sites[:, :0], tokens, torch.cat(numbers, dim=1), allowed)
 
-    def encode_payoff(self, payoff: Tensor) -> Choices:
-        nothing = torch.zeros_like(payoff)
-        picks, reals, _ = self.payoffs.encode(nothing, payoff, self.payoffs.allowed(nothing))
-        return Choices(nothing[:, :0].long(), picks, reals)
+    def encode_payoff(self, inputs: Tensor, columns: Tensor, payoff: Tensor) -> Choices:
+        seen = _payoff_inputs(self.end_limits, inputs, columns)
+        picks, reals, _ = self.payoffs.encode(seen, payoff, self.payoffs.allowed(seen))
+        return Choices(seen[:, :0].long(), picks, reals)
 
-    def decode_payoff(self, choices: Choices) -> Tensor:
+    def decode_payoff(self, inputs: Tensor, columns: Tensor, choices: Choices) -> Tensor:
         """(n, 2): terminated and reward."""
-        nothing = torch.zeros(len(choices.reals), 2, dtype=torch.float64)
-        return self.payoffs.decode(nothing, choices.picks, choices.reals)
+        seen = _payoff_inputs(self.end_limits, inputs, columns)
+        payoff = self.payoffs.decode(seen, choices.picks, choices.reals)
+        if self.additive_reward is None:
+            return payoff
+        exact = self.additive_reward(self.inputs, inputs, columns)
+        reward = torch.where(exact == exact, exact, payoff[:, 1])
+        return self.payoffs.legal(torch.stack([payoff[:, 0], reward], dim=1))
 
 
-def _outputs(columns: ColumnCodec) -> tuple[dict[str, np.ndarray], list[str]]:
-    options = {str(column): columns.options(column).scale > 0 for column in columns.choice_columns}
-    return options, list(map(str, columns.real_columns))
+def _payoff_inputs(limits: EndLimits | None, inputs: Tensor, columns: Tensor) -> Tensor:
+    """What a payoff's formula may use, after zeros in the place of the present values that a payoff lacks."""
+    nothing = torch.zeros(len(inputs), 2, dtype=torch.float64)
+    return torch.cat([nothing, limits.exceeded(columns) if limits else nothing[:, :1], inputs, columns], dim=1)
+
+
+def _outputs(
+    columns: ColumnCodec, inputs: InputCodec | None
+) -> tuple[dict[str, np.ndarray], list[str], dict[str, Landings]]:
+    """The last three fields of a signature. `inputs` has the units of the columns' present values, if they have any."""
+    options, ordered = {}, {}
+    for column in columns.choice_columns:
+        own = columns.options(column)
+        options[str(column)] = own.scale > 0
+        if columns.ordered[column]:
+            centre, scale = (
+                (inputs.centre[column], inputs.scale[column]) if inputs else (own.centre.mean(), own.centre.std())
+            )
+            offset = (own.centre - (1 - own.carry) * centre) / scale
+            ordered[str(column)] = Landings(column if inputs else 0, own.carry, offset)
+    return options, list(map(str, columns.real_columns)), ordered

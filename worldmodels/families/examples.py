@@ -50,7 +50,11 @@ def training_data(
     now, action, after, payoff = batches.take(steps, first)
     inputs = input_columns(now, action)
     condition = codec.condition(torch.from_numpy(now.cells), inputs)
-    choices, paid = codec.encode(condition, inputs, after)[0], codec.encode_payoff(torch.from_numpy(payoff))
+    cells, columns = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
+    choices, paid = (
+        codec.encode(condition, inputs, after)[0],
+        codec.encode_payoff(inputs, columns, torch.from_numpy(payoff)),
+    )
     trained, held_out = _counts(
         held_out_rows(data, codec)[source], inverse, _rare(choices, inverse) | _rare(paid, inverse)
     )
@@ -60,7 +64,7 @@ def training_data(
     if not codec.layout.lossless:
         weight *= _emphasis(condition.numbers[:, : inputs.shape[1]].numpy(), choices.reals.numpy(), source[first])
     weights = torch.tensor(weight), torch.tensor(held_out)
-    seen = codec.payoff_condition(condition, choices, torch.from_numpy(after.cells), torch.from_numpy(after.columns))
+    seen = codec.payoff_condition(condition, choices, cells, columns)
     examples = (Examples(rows, *weights, len(data)) for rows in ((condition, choices), (seen, paid)))
     return TrainingData(next(examples), next(examples), inputs, source[first])
 

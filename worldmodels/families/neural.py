@@ -15,9 +15,11 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.families import paper
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.families.examples import parse, pixel_examples, training_data
+from worldmodels.families.linear_start import start_simple
 from worldmodels.families.objectives import Likelihood
 from worldmodels.model.enumerated import few_states
 from worldmodels.model.neural import Architecture, Networks, NeuralDynamics
+from worldmodels.model.posterior import Posterior
 from worldmodels.model.support import Support
 from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.generator import Generator
@@ -85,7 +87,7 @@ class NeuralFamily(Family):
 
         prepared = training_data(data, source, steps, codec)
         if networks.payoff.has_choices:
-            _train_payoff(networks.payoff.to(job.device), prepared.payoffs, options, job)
+            _train_payoff(networks.payoff, prepared.payoffs, options, job)
         config = architecture.generator
         examples = (
             pixel_examples(data, codec, config.frames) if isinstance(config, PaperConfig) else prepared.transitions
@@ -94,7 +96,10 @@ class NeuralFamily(Family):
             if member.has_choices:
                 self._train(f"{self.name} {index + 1}", member, examples, options, job)
 
-        is_finite = not (codec.columns.real_columns or codec.payoffs.real_columns or isinstance(config, PaperConfig))
+        weights = weights_of(networks)
+        networks.cpu().requires_grad_(False)
+        has_reals = codec.columns.real_columns or (codec.payoffs.real_columns and not codec.additive_reward)
+        is_finite = not (has_reals or isinstance(config, PaperConfig))
         return NeuralDynamics(
             family=self.name,
             stochastic=self.stochastic,
@@ -103,7 +108,10 @@ class NeuralFamily(Family):
             codec=codec,
             support=Support.fit(codec, prepared.transitions.rows[0].cells, prepared.inputs),
             architecture=architecture,
-            weights=weights_of(networks),
+            weights=weights,
+            posteriors=[
+                None if isinstance(config, PaperConfig) else Posterior.fit(m, examples) for m in networks.members
+            ],
             few_states=few_states(data, prepared.rows) if is_finite else None,
             trainers={name: state.for_model() for name, state in (job.inherited | job.states).items()},
         )
@@ -150,8 +158,9 @@ def _train_payoff(network: Generator, examples: Examples, options: FitOptions, j
     budget = Budget.for_rows(rows, size, steps=None, effort=0.8 if network.mixture else 0.5, least=0.5)
     if options.steps:
         budget = Budget.for_rows(rows, size, steps=min(options.steps, budget.most))
+    start_simple(network, examples)
     # Ends and rewards hang on rare events, so their inputs need less evidence than the dynamics' do.
-    optimiser = Optimiser(network, 1e-2, MOMENTUM, shrinkage=0.3 * _shrinkage(examples, size))
+    optimiser = Optimiser(network.to(job.device), 1e-2, MOMENTUM, shrinkage=0.3 * _shrinkage(examples, size))
     train(name, Likelihood([optimiser]), examples, budget, job.generator(name), job)
 
 

@@ -40,7 +40,9 @@ class CompiledStep:
         self._is_plain = not any(self._layout.parts)
         example = [step.codec.inputs.centre[None].copy(), np.zeros((1, step.codec.signature.cells), np.uint8)]
         noise = GivenNoise(torch.ones(1, _PLENTY), torch.ones(1, _PLENTY))
-        self._plain(*map(torch.from_numpy, example), noise)  # to count the noise that a step takes
+        self._plain(
+            torch.from_numpy(example[0]), torch.from_numpy(example[1]), noise
+        )  # to count the noise that a step takes
         example += [
             np.linspace(0.1, 2, used, dtype=_SINGLE)[None] for used in (noise.exponentials_used, noise.normals_used)
         ]
@@ -77,7 +79,7 @@ class CompiledStep:
         return [
             drawn.columns,
             drawn.cells,
-            self.step.support.contains(self.step.codec, condition, inputs),
+            self.step.known(condition, inputs),
             drawn.payoff,
         ]
 

@@ -1,5 +1,6 @@
 """Dynamics as a table of how often each outcome followed each (obs, action)."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -11,6 +12,7 @@ from worldmodels.data.batches import Batch
 from worldmodels.model.dynamics import Outcome
 from worldmodels.storage.manifest import stored
 
+_PLENTY = 100  # visits; a pair seen this often is no novelty, however well the others are known
 _MOST_DENSE = 1 << 22
 
 
@@ -67,6 +69,16 @@ class Counts:
         at = seen.searchsorted(wanted).clip(max=len(seen) - 1)
         share = np.bincount(inverse, self.count)[at] / self._spans[1][place].clip(1)
         return np.where(seen[at] == wanted, np.log(share), -np.inf)
+
+    def novelty(self, obs: Batch, action: Batch) -> np.ndarray:
+        totals = self._spans[1]
+        ordered = np.sort(totals)
+        unusual = min(ordered[ordered.cumsum().searchsorted(0.01 * ordered.sum())], _PLENTY)
+        return unusual / totals[self._places(obs, action)].clip(0.5)  # type: ignore[no-any-return]
+
+    def resampled(self, rng: np.random.Generator) -> Self:
+        """The Bayesian bootstrap."""
+        return dataclasses.replace(self, count=np.ceil(1024 * rng.gamma(self.count)).astype(np.int64).clip(1))
 
     def _places(self, obs: Batch, action: Batch) -> np.ndarray:
         """Each (obs, action) among the pairs seen; one past the last for a pair never seen."""

@@ -30,4 +30,10 @@ class Dynamics(Protocol):
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         """The next observations as the model itself puts them out, before they are made legal."""
 
+    def novelty(self, obs: Batch, action: Batch) -> np.ndarray:
+        """How little data lies behind each step: above 1 where it is less than behind 99% of the data's own."""
+
+    def resampled(self, rng: np.random.Generator) -> "Dynamics":
+        """Other dynamics that would explain the data about as well: a member of an endless ensemble."""
+
     def log_prob(self, obs: Batch, action: Batch, next_obs: Batch) -> np.ndarray: ...

@@ -1,7 +1,7 @@
 """The dynamics of a fitted neural family."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,12 +18,13 @@ from worldmodels.model.counts import Counts
 from worldmodels.model.dynamics import Outcome
 from worldmodels.model.enumerated import enumerate_outcomes
 from worldmodels.model.pixel_step import PixelStep
+from worldmodels.model.posterior import Posterior
 from worldmodels.model.step import NetworkStep
 from worldmodels.model.support import Support
 from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.generator import Generator
 from worldmodels.nets.paper import PaperConfig, PaperGenerator
-from worldmodels.nets.weights import load_weights
+from worldmodels.nets.weights import load_weights, weights_of
 from worldmodels.storage.manifest import stored
 from worldmodels.training.checkpoints import TrainerState
 from worldmodels.training.torch_state import standard_torch
@@ -68,6 +69,7 @@ class NeuralDynamics:
     support: Support
     architecture: Architecture
     weights: dict[str, np.ndarray]
+    posteriors: list[Posterior | None]  # one for each member
     few_states: tuple[Batch, Batch] | None  # the data's distinct observations and actions, if they are few
     trainers: dict[str, TrainerState]  # what `init=` goes on from
     redraws: int = 4
@@ -83,7 +85,8 @@ class NeuralDynamics:
 
     @cached_property
     def steps(self) -> list[NetworkStep]:
-        parts = [(self.codec, self.support, member, self.networks.payoff) for member in self.networks.members]
+        members = zip(self.networks.members, self.posteriors, strict=True)
+        parts = [(self.codec, self.support, member, posterior, self.networks.payoff) for member, posterior in members]
         if self._draws_pixels:
             return [PixelStep(*part, self.stochastic, self.redraws, self.action_space) for part in parts]
         return [NetworkStep(*part, self.stochastic, self.redraws) for part in parts]
@@ -114,11 +117,33 @@ class NeuralDynamics:
         for start in range(0, batches.size(obs), self._rows_a_pass):
             rows = slice(start, start + self._rows_a_pass)
             _, inputs, condition = codec.read(*batches.take((obs, action), rows))
-            choices, possible = codec.encode(condition, inputs, codec.layout.parse(batches.take(next_obs, rows)))
+            after = codec.layout.parse(batches.take(next_obs, rows))
+            choices, possible = codec.encode(condition, inputs, after)
             each = torch.stack([member.log_prob(condition, choices) for member in self.networks.members]).double()
-            log_prob = each.logsumexp(dim=0) - math.log(len(each)) + codec.columns.log_jacobian(choices.picks)
+            log_prob = (
+                each.logsumexp(dim=0)
+                - math.log(len(each))
+                + codec.columns.log_jacobian(choices.picks, torch.from_numpy(after.columns))
+            )
             parts.append(log_prob.masked_fill(~possible, -math.inf))
         return torch.cat(parts).numpy()
+
+    @standard_torch()
+    def novelty(self, obs: Batch, action: Batch) -> np.ndarray:
+        if (posterior := self.posteriors[0]) is None:
+            return np.zeros(batches.size(obs))
+        leverage = posterior.leverage(self.networks.members[0], self.codec.read(obs, action)[2])
+        return leverage.numpy() / posterior.unusual
+
+    @standard_torch()
+    def resampled(self, rng: np.random.Generator) -> "NeuralDynamics":
+        index = int(rng.integers(self.architecture.members))
+        member, posterior = self.networks.members[index], self.posteriors[index]
+        drawn = nn.ModuleList([member if posterior is None else posterior.draw(member, rng)])
+        weights = weights_of(nn.ModuleDict({"members": drawn, "payoff": self.networks.payoff}))
+        return replace(
+            self, architecture=replace(self.architecture, members=1), weights=weights, posteriors=[posterior]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the fields: what was derived from them is derived again, and a runtime session cannot be pickled."""

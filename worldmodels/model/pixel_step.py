@@ -28,11 +28,10 @@ class PixelStep(NetworkStep):
         now, inputs, condition = codec.read(obs, action)
         next_obs = nearest_legal(codec, self.raw(obs, action, rng))
         after = codec.layout.parse(next_obs)
-        reached = codec.encode(condition, inputs, after)[0], *map(torch.from_numpy, (after.cells, after.columns))
-        ends, reward = self.payoff(condition, *reached, draws)[1].numpy()[draws.node_of_draw].T
-        return Outcome(
-            next_obs, reward, ends > 0, self.support.contains(codec, condition, inputs).numpy() & now.familiar
-        )
+        choices = codec.encode(condition, inputs, after)[0]
+        cells, columns = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
+        ends, reward = self.payoff(condition, inputs, choices, cells, columns, draws)[1].numpy()[draws.node_of_draw].T
+        return Outcome(next_obs, reward, ends > 0, self.known(condition, inputs).numpy() & now.familiar)
 
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         """Next observations as float32, in the data's units and not yet made legal."""

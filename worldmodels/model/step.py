@@ -11,6 +11,7 @@ from worldmodels.codecs.transition import TransitionCodec
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.model.dynamics import Outcome
+from worldmodels.model.posterior import Posterior
 from worldmodels.model.support import Support
 from worldmodels.nets.generator import Generator
 from worldmodels.nets.samplers import Greedy, Rows, Sampler, SharedDraws, WeightedBranches
@@ -44,6 +45,7 @@ class NetworkStep:
     codec: TransitionCodec
     support: Support
     generator: Any
+    posterior: Posterior | None
     payoff_generator: Generator
     stochastic: bool
     redraws: int  # cell by cell, a network now and then drops or doubles an object; such a draw is made again
@@ -52,15 +54,21 @@ class NetworkStep:
         rows, choices = self.generator.sample(condition, sampler if self.stochastic else Greedy(sampler))
         condition, inputs = take((condition, inputs), rows)
         cells, columns = self.codec.decode(condition, inputs, choices)
-        return StepTensors(rows, cells, columns, *self.payoff(condition, choices, cells, columns, sampler))
+        return StepTensors(rows, cells, columns, *self.payoff(condition, inputs, choices, cells, columns, sampler))
+
+    def known(self, condition: Condition, inputs: Tensor) -> Tensor:
+        known = self.support.contains(self.codec, condition, inputs)
+        if self.posterior is None:
+            return known
+        return known & (self.posterior.leverage(self.generator, condition) <= self.posterior.limit)
 
     def payoff(
-        self, condition: Condition, choices: Choices, cells: Tensor, columns: Tensor, sampler: Sampler
+        self, condition: Condition, inputs: Tensor, choices: Choices, cells: Tensor, columns: Tensor, sampler: Sampler
     ) -> tuple[Rows, Tensor]:
         states, chosen = self.payoff_generator.sample(
             self.codec.payoff_condition(condition, choices, cells, columns), sampler
         )
-        return states, self.codec.decode_payoff(chosen)
+        return states, self.codec.decode_payoff(inputs[states], columns[states], chosen)
 
     def sample(
         self, obs: Batch, action: Batch, row_of_draw: np.ndarray, rng: np.random.Generator, attempt: int = 0
@@ -79,7 +87,7 @@ class NetworkStep:
         """The distinct next observations that the sampler reaches, and its last nodes."""
         codec = self.codec
         now, inputs, condition = codec.read(obs, action)
-        known = self.support.contains(codec, condition, inputs).numpy() & now.familiar
+        known = self.known(condition, inputs).numpy() & now.familiar
         drawn = self(condition, inputs, sampler)
         cells, rows = drawn.cells.numpy(), torch.arange(len(known))[drawn.rows].numpy()
         state = torch.arange(len(cells))[drawn.states].numpy()
@@ -95,7 +103,7 @@ class NetworkStep:
         _, inputs, condition = self.codec.read(obs, action)
         branches = WeightedBranches(len(inputs), 32, torch.Generator().manual_seed(int(rng.integers(1 << 62))))
         rows, choices = self.generator.sample(condition, branches)
-        cells, columns = self.codec.decode(*take((condition, inputs), rows), choices)
+        cells, columns = self.codec.decode(take(condition, rows), inputs[rows], choices)
         outcomes = self.codec.layout.write(columns.numpy(), cells.numpy(), obs, torch.arange(len(first))[rows].numpy())
         weights = (branches.weights / branches.weights.sum(dim=1, keepdim=True)).numpy()
         return batches.map_leaves(

@@ -34,6 +34,8 @@ class CriticInputs(NamedTuple):
     means: Tensor  # [B, K, reals], of the Gaussian behind each outcome
     stds: Tensor  # [B, K, reals]
     components: Tensor  # [B, K]
+    masks: Tensor  # [B, K, reals]
+    coupling: Tensor  # [reals, reals]
 
 
 def generate(
@@ -59,16 +61,19 @@ def generate(
         discrete, surprisal = discrete.take(nodes), surprisal[nodes]
         log_prob = log_prob[nodes] + mixture.log_weights[nodes, components]
         means, stds = mixture.mean[nodes, components], mixture.log_std[nodes, components].exp()
-    reals = means + stds * torch.randn(means.shape, generator=rng).to(device) * noisy
+    reals = generator.reals(means, stds * torch.randn(means.shape, generator=rng).to(device) * noisy, discrete.picks)
     shape = sampler.weights.shape
     # The value of the last factor is 1; its gradient is that of each branch's probability.
     probabilities = sampler.weights * (log_prob - log_prob.detach()).exp().view(shape)
     probabilities = probabilities / probabilities.sum(dim=1, keepdim=True)
+    masks = generator.real_mask(discrete.picks).expand_as(means)
+    gaussians: Any = [part.detach().unflatten(0, shape) for part in (means, stds, components, masks)]
+    coupling = means[:0] if generator.mixture is None else generator.mixture.coupling.detach().tril(-1)
     return GeneratedOutcomes(
         points=_as_points(generator, discrete, reals).unflatten(0, shape),
         probabilities=probabilities,
         real=_as_points(generator, DiscreteChoices(None, real.moves.long(), real.picks), real.reals),
-        critic_inputs=CriticInputs(encoded, *(part.detach().unflatten(0, shape) for part in (means, stds, components))),
+        critic_inputs=CriticInputs(encoded, *gaussians, coupling),
         entropy=(probabilities * surprisal.view(shape)).sum(dim=1),
         log_barrier=log_barrier,
     )
@@ -79,7 +84,7 @@ def _as_points(generator: Generator, discrete: DiscreteChoices, reals: Tensor) -
     parts = [] if generator.moves is None else [generator.moves.windows.effects[discrete.moves].flatten(1)]
     options = generator.signature.options.values()
     parts += [F.one_hot(pick, len(among)).float() for pick, among in zip(discrete.picks, options, strict=True)]
-    return torch.cat([*parts, reals * generator.real_mask(discrete.picks)], dim=1)
+    return torch.cat([*parts, reals], dim=1)
 
 
 class Critic(nn.Module):
@@ -128,7 +133,7 @@ class Critic(nn.Module):
 
 
 class ComponentCritic(nn.Module):
-    """A term of the critic at the scale of each Gaussian, with one slope that moves it and one that widens it.
+    """A term of the critic at the scale of each Gaussian, with slopes that move it, widen it and couple its reals.
 
     A mode may be far narrower than any feature that the critic's network would learn in time.
     """
@@ -136,16 +141,20 @@ class ComponentCritic(nn.Module):
     def __init__(self, reals: int, components: int, width: int, rng: torch.Generator) -> None:
         super().__init__()
         self.entry, self.embedding = Linear(2 * reals, width, rng), embedding(components, width, rng)
+        self.cross_slopes = nn.Parameter(torch.zeros(reals, reals))
         self.slopes = nn.Sequential(nn.SiLU(), Linear(width, 2 * reals, rng))
 
     def forward(self, inputs: CriticInputs, encoded: Tensor, rows: Tensor) -> CriticScore:
         gaussian = self.entry(torch.cat([inputs.means, inputs.stds], dim=2)) + self.embedding(inputs.components)
         mean_slope, std_slope = self.slopes(encoded[:, None] + gaussian)[rows].chunk(2, dim=2)
-        means, stds = inputs.means[rows], inputs.stds[rows]
+        means, stds, masks = inputs.means[rows], inputs.stds[rows], inputs.masks[rows]
 
         def score(reals: Tensor) -> Tensor:
-            z = (reals[:, None] - means) / stds
-            nearness = torch.exp(-z.square().mean(dim=2) / (2 * _LOCAL_REACH**2))
-            return (nearness * (stds * (mean_slope * z + std_slope * (1 + z.square()).sqrt())).sum(dim=2)).sum(dim=1)
+            deviations = (reals[:, None] - means) * masks
+            z = (deviations - deviations @ inputs.coupling.T) / stds * masks
+            nearness, size = torch.exp(-z.square().mean(dim=2) / (2 * _LOCAL_REACH**2)), (1 + z.square()).sqrt()
+            slope = mean_slope + (z / size) @ self.cross_slopes.tril(-1).T
+            total: Tensor = (nearness * (masks * stds * (slope * z + std_slope * size)).sum(dim=2)).sum(dim=1)
+            return total
 
         return score

@@ -14,6 +14,7 @@ from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.grid import MoveHead
 from worldmodels.nets.layers import FORBIDDEN, ConditionEncoder, Linear, embedding, mlp
 from worldmodels.nets.mixture import Mixture, MixtureHead
+from worldmodels.nets.ordinal import OrdinalLogits
 from worldmodels.nets.samplers import ALL_ROWS, Rows, Sampler
 from worldmodels.nets.signature import Choices, Condition, Signature
 
@@ -52,13 +53,19 @@ class Generator(nn.Module):
         self.body = mlp(width, config.depth - 1, rng) if signature.options or reals else nn.Identity()
         self.option_logits, self.option_embeddings = nn.ModuleDict(), nn.ModuleDict()
         for index, (name, options) in enumerate(signature.options.items(), 1):
-            self.option_logits[name] = Linear(width, len(options), rng)
+            landings = signature.ordered.get(name)
+            self.option_logits[name] = (
+                OrdinalLogits(landings, len(signature.numbers), width, rng)
+                if landings
+                else Linear(width, len(options), rng)
+            )
             if reals or index < len(signature.options):
                 self.option_embeddings[name] = embedding(len(options), width, rng)
             takes_real = (
                 torch.tensor(options)[:, None] | torch.tensor([real != name for real in signature.reals]).bool()
             )
             self.register_buffer(f"real_mask_{name}", takes_real.float(), persistent=False)
+        self._has_masks = any(0 < options.sum() < len(options) for options in signature.options.values())
         self.mixture = MixtureHead(len(signature.numbers), reals, config, rng) if reals else None
 
     @property
@@ -78,9 +85,16 @@ class Generator(nn.Module):
         discrete, mixture = self.sample_discrete(self.encode(condition), sampler)
         if mixture is None:
             return discrete.rows, Choices(discrete.moves, discrete.picks, discrete.moves[:, :0].float())
-        nodes, reals = sampler.reals(mixture)
+        nodes, means, innovations = sampler.reals(mixture)
         rows, moves, picks = discrete.take(nodes)
-        return rows, Choices(moves, picks, reals * self.real_mask(picks))
+        return rows, Choices(moves, picks, self.reals(means, innovations, picks))
+
+    def reals(self, means: Tensor, innovations: Tensor, picks: list[Tensor]) -> Tensor:
+        """The real values, with 0 where the option picked is exact."""
+        if self.mixture is None:
+            return means
+        mask = self.real_mask(picks)
+        return means * mask + self.mixture.deviations(innovations, mask if self._has_masks else None)
 
     def sample_discrete(self, encoded: EncodedCondition, sampler: Sampler) -> tuple[DiscreteChoices, Mixture | None]:
         """The discrete choices, and the distribution of the reals that follow each."""
@@ -113,17 +127,29 @@ class Generator(nn.Module):
         """
         discrete = DiscreteChoices(ALL_ROWS, choices.moves.long(), choices.picks)
         log_prob, _, mixture = self.score_discrete(self.encode(condition), discrete)
-        if mixture is None:
+        if mixture is None or self.mixture is None:
             return log_prob
         density = losses.tempered_mixture_score if tempered else losses.mixture_log_density
         mask = self.real_mask(choices.picks)
-        return log_prob + density(mixture.log_weights, mixture.mean, mixture.log_std, choices.reals, mask)
+        errors = self.mixture.innovations(choices.reals[:, None] - mixture.mean, mask[:, None])
+        return log_prob + density(mixture.log_weights, errors, mixture.log_std, mask)
+
+    def features(self, condition: Condition) -> Tensor:
+        """[B, width]: what the last layers see before any choice is made."""
+        features: Tensor = self.body(self.encoder(condition))
+        return features
+
+    def mean_reals(self, condition: Condition, choices: Choices) -> Tensor:
+        """The expected reals, given the discrete choices."""
+        discrete = DiscreteChoices(ALL_ROWS, choices.moves.long(), choices.picks)
+        mixture = self.score_discrete(self.encode(condition), discrete).mixture
+        return choices.reals if mixture is None else mixture.overall_mean
 
     def real_mask(self, picks: list[Tensor]) -> Tensor:
         """[N or 1, reals]: 1 where a column takes a real value, and 0 where the option picked is exact."""
         mask = self.encoder.numbers.weight.new_ones(1, len(self.signature.reals))
         for name, pick in zip(self.signature.options, picks, strict=True):
-            if name in self.signature.reals:
+            if name in self.signature.reals and not self.signature.options[name].all():
                 mask = mask * self.get_buffer(f"real_mask_{name}")[pick]
         return mask
 
@@ -137,7 +163,8 @@ class Generator(nn.Module):
         return hidden + self.option_embeddings[name](pick) if name in self.option_embeddings else hidden
 
     def _logits(self, encoded: EncodedCondition, rows: Rows, hidden: Tensor, index: int, name: str) -> Tensor:
-        logits: Tensor = self.option_logits[name](self.body(hidden))
+        numbers = [encoded.condition.numbers[rows]] if name in self.signature.ordered else []
+        logits: Tensor = self.option_logits[name](self.body(hidden), *numbers)
         allowed = encoded.condition.allowed
         return torch.where(allowed[index][rows], logits, FORBIDDEN) if allowed else logits
 

@@ -52,13 +52,12 @@ def noise_loss(hidden: Tensor, noise: Tensor) -> Tensor:
     return -torch.log1p(slope.norm(dim=1) / math.sqrt(noise.shape[1])).mean()
 
 
-def mixture_log_density(log_weights: Tensor, mean: Tensor, log_std: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """The log-density of `value` [B, R], over the entries in `mask`, under diagonal Gaussians [B, M, R]."""
-    densities = Normal(mean, log_std.exp(), validate_args=False).log_prob(value[:, None]) * mask[:, None]
-    return (log_weights + densities.sum(dim=2)).logsumexp(dim=1)
+def mixture_log_density(log_weights: Tensor, errors: Tensor, log_std: Tensor, mask: Tensor) -> Tensor:
+    """The log-density of a value with these `errors` [B, M, R] from the Gaussians' means, over those in `mask`."""
+    return (log_weights + (_log_density(errors, log_std.exp()) * mask[:, None]).sum(dim=2)).logsumexp(dim=1)
 
 
-def tempered_mixture_score(log_weights: Tensor, mean: Tensor, log_std: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def tempered_mixture_score(log_weights: Tensor, errors: Tensor, log_std: Tensor, mask: Tensor) -> Tensor:
     """A stand-in for `mixture_log_density` that is easier to climb.
 
     Each Gaussian's gradient is scaled by its own spread (Seitzer et al. 2022), or the easy rows drown out the rest.
@@ -66,14 +65,13 @@ def tempered_mixture_score(log_weights: Tensor, mean: Tensor, log_std: Tensor, v
     the rows that are not fitted yet, and survives as noise in a world that has none.
     """
     weights, std = log_weights.exp()[..., None], log_std.exp()
-    densities = Normal(mean, std, validate_args=False).log_prob(value[:, None]) * mask[:, None]
+    densities = _log_density(errors, std) * mask[:, None]
     shares = (log_weights + densities.sum(dim=2)).detach().softmax(dim=1)
     typical = (weights * std).detach().sum(dim=1).mean(dim=1, keepdim=True)
     by_component = (shares * (typical * log_weights + (std.detach() * densities).sum(dim=2))).sum(dim=1)
-    centre = (weights * mean).sum(dim=1)
-    spread = (weights * (std.square() + (mean - centre[:, None]).square())).sum(dim=1).sqrt()
-    overall: Tensor = Normal(centre, spread, validate_args=False).log_prob(value)
-    return by_component + (spread.detach() * overall * mask).sum(dim=1)
+    error = (weights * errors).sum(dim=1)
+    spread = (weights * (std.square() + (errors - error[:, None]).square())).sum(dim=1).sqrt()
+    return by_component + (spread.detach() * _log_density(error, spread) * mask).sum(dim=1)
 
 
 def energy_score(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], real: Tensor) -> Tensor:
@@ -83,6 +81,11 @@ def energy_score(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], re
     to_real = (probabilities * (points - real[:, None]).norm(dim=2)).sum(dim=1)
     apart: Tensor = torch.einsum("bk,bkl,bl->b", probabilities, between, other_probabilities)
     return torch.sub(to_real, 0.5 * apart)
+
+
+def _log_density(error: Tensor, std: Tensor) -> Tensor:
+    density: Tensor = Normal(error.new_zeros(()), std, validate_args=False).log_prob(error)
+    return density
 
 
 def _slope(critic: CriticScore, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:

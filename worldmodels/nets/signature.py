@@ -36,6 +36,14 @@ class GridSignature(NamedTuple):
         return int(self.edits[:, 0].max(initial=0)) + 1
 
 
+class Landings(NamedTuple):
+    """Where each option of an ordered column leads, in standard units: offset + carry * numbers[number]."""
+
+    number: int
+    carry: np.ndarray
+    offset: np.ndarray
+
+
 class Signature(NamedTuple):
     """Inputs and outputs are named, so that a continued network can tell which of its weights still apply."""
 
@@ -46,3 +54,4 @@ class Signature(NamedTuple):
     grid: GridSignature | None
     options: dict[str, np.ndarray]  # for each column that has a choice, which of its options take a real value
     reals: list[str]
+    ordered: dict[str, Landings]  # those among `options` that are counts and not ids

@@ -1,5 +1,6 @@
 """Recording the operations of a plain torch function as an ONNX graph of fixed shapes."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,11 +22,12 @@ class Graph(TorchDispatchMode):
     """Whatever does not depend on an input is computed by torch as usual, and enters the graph as a constant."""
 
     def __init__(self, translators: dict[str, Translator], inputs: Sequence[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._translators, self._inputs = translators, inputs
         # Holding each tensor keeps its id from being reused.
         self._names = {id(tensor): (f"input{index}", tensor) for index, tensor in enumerate(inputs)}
-        self._nodes: list[onnx.NodeProto] = []
+        # Both are keyed by their content, so that what the function computes twice is in the graph once.
+        self._nodes: dict[str, onnx.NodeProto] = {}
         self._constants: dict[str, Any] = {}
 
     @classmethod
@@ -34,7 +36,8 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(map(self.varies, optree.tree_leaves((args, kwargs)))) and not _is_empty(result):
+        arguments: Any = args, kwargs
+        if any(map(self.varies, optree.tree_leaves(arguments))) and not _is_empty(result):
             if (translate := self._translators.get(func.overloadpacket.__name__)) is None:
                 raise Untraceable(func)
             names = translate(self, result, *args, **(kwargs or {}))
@@ -52,15 +55,15 @@ class Graph(TorchDispatchMode):
         if self.varies(value):
             name = self._names[id(value)][0]
             return name if dtype in (None, value.dtype) else self.node("Cast", name, to=onnx_type(dtype))
-        self._constants[name := f"constant{len(self._constants)}"] = (
-            torch.as_tensor(value, dtype=dtype).detach().numpy()
-        )
+        array = torch.as_tensor(value, dtype=dtype).detach().numpy()
+        name = f"{array.dtype}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+        self._constants[name] = array
         return name
 
     def node(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        sources = list(map(self.name, inputs))
-        names = [f"value{len(self._nodes)}.{index}" for index in range(outputs)]
-        self._nodes.append(onnx.helper.make_node(operator, sources, names, **attributes))
+        sources, names = list(map(self.name, inputs)), [f"value{len(self._nodes)}.{index}" for index in range(outputs)]
+        node = onnx.helper.make_node(operator, sources, names, **attributes)
+        names = list(self._nodes.setdefault(repr((operator, sources, attributes)), node).output)
         return names[0] if outputs == 1 else names
 
     def serialised(self, outputs: Sequence[Tensor]) -> bytes:
@@ -68,7 +71,7 @@ class Graph(TorchDispatchMode):
         wanted = {f"output{index}": tensor for index, tensor in enumerate(outputs) if self.varies(tensor)}
         ends = [onnx.helper.make_node("Identity", [self.name(tensor)], [name]) for name, tensor in wanted.items()]
         needed, nodes = set(wanted), []
-        for node in reversed([*self._nodes, *ends]):
+        for node in reversed([*self._nodes.values(), *ends]):
             if needed.intersection(node.output):
                 nodes.append(node)
                 needed.update(node.input)

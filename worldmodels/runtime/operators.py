@@ -103,7 +103,27 @@ def _top(graph: Graph, result: Any, value: Tensor, count: int, dim: int = -1, la
 
 
 _ELEMENTWISE = {
-    **{name: name.title() for name in "add sub mul div neg abs exp log sqrt sin cos round floor sigmoid".split()},  # noqa: SIM905
+    **{
+        name: name.title()
+        for name in [
+            "add",
+            "sub",
+            "mul",
+            "div",
+            "neg",
+            "abs",
+            "exp",
+            "log",
+            "sqrt",
+            "sin",
+            "cos",
+            "sinh",
+            "asinh",
+            "round",
+            "floor",
+            "sigmoid",
+        ]
+    },
     "eq": "Equal",
     "lt": "Less",
     "le": "LessOrEqual",
@@ -116,7 +136,14 @@ _ELEMENTWISE = {
     "bitwise_not": "Not",
     "floor_divide": "Div",  # only ever of whole numbers that are not negative
 }
-_REDUCTIONS = {"sum": "ReduceSum", "amin": "ReduceMin", "all": "ReduceMin", "amax": "ReduceMax", "any": "ReduceMax"}
+_REDUCTIONS = {
+    "sum": "ReduceSum",
+    "logsumexp": "ReduceLogSumExp",
+    "amin": "ReduceMin",
+    "all": "ReduceMin",
+    "amax": "ReduceMax",
+    "any": "ReduceMax",
+}
 _RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "alias", "clone", "detach", "_to_copy")
 
 TRANSLATORS: dict[str, Translator] = {

@@ -18,16 +18,20 @@ MANIFEST = {
     # The two kinds of dynamics.
     "counts": "states actions pair next_state reward terminated count",
     "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"
-    " redraws",
+    " redraws posteriors",
     # How observations become tensors.
-    "codec": "layout moves inputs columns payoffs nominal",
+    "codec": "layout moves inputs columns end_limits additive_reward payoffs nominal",
     "layout": "space parts",
     "tiles": "shape tiles",
     "camera": "space axis low high limits config weights",
     "moves": "grid tiles single edits rarity conserved",
-    "inputs": "centre scale vocabularies fourier_columns fourier_frequencies limit",
-    "columns": "counts carry centre scale reach low high whole derived formulas",
-    "support": "low high scale landmarks radius",
+    "inputs": "centre scale knee origin wraps vocabularies fourier_columns fourier_frequencies limit",
+    "columns": "counts table low high wraps ticks ordered formulas",
+    "formulas": "columns weights tolerance",
+    "additive reward": "before after",
+    "end limits": "low high",
+    "support": "low high scale landmarks radius invariants",
+    "posterior": "root noise unusual limit",
     # The shapes of the networks, and their training.
     "architecture": "generator payoff members",
     "generator": "width depth components window_cells logit_gain log_std_gain log_std_range",

@@ -49,12 +49,13 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
     encoding, sizes = old["encoding"].entries, old["architecture"].entries
     layout, readings, moves = encoding["layout"].entries, encoding["readings"].entries, encoding["moves"]
-    inputs = {name: readings[name] for name in ("centre", "scale", "vocabularies")} | {"limit": 30.0}
+    inputs: Any = {name: readings[name] for name in ("centre", "scale", "vocabularies")} | {"limit": 30.0}
+    inputs |= dict.fromkeys(("knee", "origin"), 0 * inputs["centre"]) | {"wraps": np.zeros(len(inputs["centre"]), bool)}
     inputs["fourier_columns"] = readings["waved"].repeat(len(_FREQUENCIES))
     inputs["fourier_frequencies"] = np.tile(_FREQUENCIES, len(readings["waved"]))
     columns, payoffs = (
         _columns(encoding["changes"].entries, len(inputs["centre"])),
-        _columns(encoding["payoffs"].entries, 2),
+        _columns(encoding["payoffs"].entries, 3 + len(inputs["centre"]) + len(encoding["changes"].entries["low"])),
     )
     parts = [
         part and (_camera(part.entries) if part.kind == "Camera" else Part("tiles", part.entries))
@@ -66,6 +67,8 @@ def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
         "inputs": Part("inputs", inputs),
         "columns": Part("columns", columns),
         "payoffs": Part("columns", payoffs),
+        "end_limits": None,
+        "additive_reward": None,
         "nominal": encoding["nominal"],
     }
     generator = Part(
@@ -78,6 +81,7 @@ def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
         "members": sizes["members"],
     }
     nowhere = dict.fromkeys(("low", "high", "scale", "landmarks"), np.empty(0)) | {"radius": 0.0}
+    support = encoding["support"].entries if encoding["support"] else nowhere
     stochastic, has_likelihood = _TRAITS[old["family"]]
     entries = {
         "family": old["family"],
@@ -85,10 +89,11 @@ def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
         "has_likelihood": has_likelihood and not any(part and part.kind == "camera" for part in parts),
         "action_space": action_space,
         "codec": Part("codec", codec),
-        "support": Part("support", encoding["support"].entries if encoding["support"] else nowhere),
+        "support": Part("support", support | {"invariants": np.empty((0, 0))}),
         "architecture": Part("architecture", architecture),
         "weights": _weights(old["weights"], list(inputs["vocabularies"]), columns, payoffs, sizes["components"]),
         "few_states": old["situations"],
+        "posteriors": [None] * sizes["members"],
         "trainers": {},
         "redraws": 4,
     }
@@ -106,15 +111,20 @@ def _columns(old: dict[str, Any], inputs: int) -> dict[str, Any]:
             reach = np.inf if own.get("reach") is None else own["reach"]
             rows += [(1, step, 0, np.inf) for step in own["steps"]] + [(0, value, 0, reach) for value in own["values"]]
         options.append(rows or [(1, 0, 0, np.inf)])
-    table = np.array([row for rows in options for row in rows], np.float64).reshape(-1, 4).T.copy()
-    formulas = np.zeros((inputs + len(options) + 1, len(old["copies"])))
-    formulas[list(old["copies"].values()), np.arange(len(old["copies"]))] = 1
+    table = [(*line, 0, -np.inf, np.inf, reach) for own in options for *line, reach in own]
+    copies, never = old["copies"], np.zeros(len(options), bool)
+    weights = np.zeros((inputs + len(options) + 1, len(copies)))
+    weights[list(copies.values()), np.arange(len(copies))] = 1
+    formulas = {"columns": np.array(list(copies), np.int64), "weights": weights, "tolerance": np.zeros(len(copies))}
     return {
-        **dict(zip(("carry", "centre", "scale", "reach"), table, strict=True)),
-        **{name: old[name] for name in ("low", "high", "whole")},
         "counts": np.array(list(map(len, options)), np.int64),
-        "derived": np.array(list(old["copies"]), np.int64),
-        "formulas": formulas,
+        "table": np.array(table, np.float64).reshape(-1, 7).T.copy(),
+        "low": old["low"],
+        "high": old["high"],
+        "wraps": never,
+        "ticks": old["whole"].astype(np.float64),
+        "ordered": never,
+        "formulas": Part("formulas", formulas),
     }
 
 
@@ -131,6 +141,8 @@ def _weights(old: dict[str, np.ndarray], tokens: list[int], columns: Any, payoff
         if numbered := re.fullmatch(r"(reader\.tokens|heads|said)\.(\d+)\.(\w+)", name):
             among = ((choices, payoff_choices), (tokens, payoff_tokens))[numbered[1] == "reader.tokens"][in_payoff]
             name = f"{numbered[1]}.{among[int(numbered[2])]}.{numbered[3]}"
+        if name == "shortcut.weight":
+            weights[prefix + "mixture.coupling"] = np.zeros((len(array), len(array)), np.float32)
         if name.startswith("shapes."):  # each component's offsets, and then its spreads
             halves = array.reshape(3 if in_payoff else components, 2, -1, *array.shape[1:]).swapaxes(0, 1)
             for layer, half in zip(("offsets", "log_std"), halves, strict=True):

@@ -1,0 +1,99 @@
+"""The shape of a column's real values, found from the data: its unit, tail, separate modes and wrap."""
+
+import math
+
+import numpy as np
+
+from worldmodels.codecs.columns import Options
+from worldmodels.codecs.domain import Domain, spread
+from worldmodels.codecs.regression import LinearProbe
+
+_LEAST_ROWS = 50  # below this, nothing is concluded about a shape
+_LEAST_GAIN = 0.08  # nats a step, for a logarithmic scale to be worth the loss of linearity
+_GAP = 8.0  # an empty stretch this many times as wide as the densest half of the values parts two modes
+_MARGIN = 0.25  # how far past the values seen a mode or a long tail may reach, as a share of their range
+
+
+def find_modes(
+    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe, depth: int = 2
+) -> list[Options]:
+    """One option for each separate mode among the masked `rows`, the commonest first."""
+    carry, knee, residual = _best_scale(now, after, rows, probe)
+    values = residual[rows]
+    low, high = _central_mode(values) if depth and len(values) >= _LEAST_ROWS else (-np.inf, np.inf)
+    inside = (residual >= low) & (residual <= high)
+    # Modes that the inputs tell apart, as an action's push does, are no randomness and need no option.
+    if inside[rows].all() or probe.explained(inside.astype(float), rows) > 0.9:
+        return [_option(carry, knee, values, limited=bool(knee) or depth < 2)]
+    modes = [
+        find_modes(now, after, side, probe, 0)
+        for side in (rows & (residual < low), rows & (residual > high))
+        if side.any()
+    ]
+    (central,) = find_modes(now, after, rows & inside, probe, 0)
+    return [central, *(option for options in modes for option in options)]
+
+
+def find_wrap(now: np.ndarray, after: np.ndarray, domain: Domain, probe: LinearProbe) -> tuple[float, float] | None:
+    """The two ends of an angle's or a clock's range, if steps across them are ordinary steps but for one period."""
+    change, low, high = after - now, min(now.min(), after.min()), max(now.max(), after.max())
+    seam = np.abs(change) > (high - low) / 2
+    if domain.latent or len(now) < _LEAST_ROWS or not 2 <= seam.sum() < 0.4 * len(now):
+        return None
+    residual = probe.residuals(change, ~seam)
+    noise, jumps = residual[~seam].std(), np.abs(residual[seam])
+    period = max(float(np.median(jumps)), high - low)
+    usual = [domain.high - domain.low, 2 * math.pi, float(f"{period:.2g}"), float(f"{period:.3g}")]
+    period = next((each for each in usual if (high - low) * (1 - 1e-6) <= each < 1.02 * period + noise), period)
+    at_seam = math.sqrt(np.square(jumps - period).mean())
+    if noise > 0.12 * period or at_seam > 3 * noise + 0.005 * period or period > 1.25 * (high - low):
+        return None
+    fitting = (
+        start for start in (domain.low, 0.0, -period / 2) if start - 1e-6 <= low and high <= start + period + 1e-6
+    )
+    start = next(fitting, (low + high - period) / 2)
+    return float(start), float(start + period)
+
+
+def wrapped_option(now: np.ndarray, after: np.ndarray, period: float) -> Options:
+    change = after - now
+    return _option(1.0, 0.0, change - period * np.rint(change / period), limited=False)
+
+
+def _option(carry: float, knee: float, residuals: np.ndarray, *, limited: bool) -> Options:
+    margin = _MARGIN * np.ptp(residuals) if limited else np.inf
+    limits = residuals.min() - margin, residuals.max() + margin
+    return Options(carry, residuals.mean(), float(spread(residuals)), knee, *limits)
+
+
+def _best_scale(
+    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe
+) -> tuple[float, float, np.ndarray]:
+    """The carry, the knee, and every row's residual under them.
+
+    A column of one sign gets a logarithmic scale if Gaussian noise about a linear fit explains it better there.
+    """
+    sizes, knee = np.abs(after[rows]), 0.0
+    if len(sizes) >= _LEAST_ROWS and after[rows].min() * after[rows].max() >= 0 and sizes.min() < sizes.max() / 3:
+        best = -math.log(spread(probe.residuals(after, rows, now)[rows])) + _LEAST_GAIN
+        for each in np.quantile(sizes[sizes > 0], [0.001, 0.05, 0.5]):
+            left = probe.residuals(np.arcsinh(after / each), rows, np.arcsinh(now / each))[rows]
+            if (score := -math.log(spread(left)) - np.log(np.hypot(sizes, each)).mean()) > best:
+                best, knee = score, float(each)
+    start, end = (np.arcsinh(values / knee) if knee else values for values in (now, after))
+    # The change or the value itself, whichever varies less; in absolute terms, so that a few outliers do not decide.
+    of_change, of_value = (np.abs(each - np.median(each)).mean() for each in ((end - start)[rows], end[rows]))
+    carry = float(of_change < of_value)
+    return carry, knee, end - carry * start
+
+
+def _central_mode(values: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value that can be reached from the median without crossing a gap."""
+    values, half = np.sort(values), len(values) // 2
+    densest = (values[half:] - values[: len(values) - half]).min()
+    ends = []
+    for outward in (values[half::-1], values[half:]):
+        distance = np.abs(outward - outward[0])
+        parted = np.diff(distance) > np.maximum(_GAP * densest, 2 * distance[:-1])
+        ends.append(float(outward[parted.argmax() if parted.any() else -1]))
+    return ends[0], ends[1]
