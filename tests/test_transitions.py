@@ -62,3 +62,35 @@ def test_adding_keeps_episodes_apart():
 def test_bad_arrays_are_named(arrays, message):
     with pytest.raises(ValueError, match=message):
         from_arrays(**arrays)
+
+
+def masked(**changes):
+    legal = np.eye(3, dtype=np.int8)[[0, 1, 2, 0]]
+    arrays = {"obs": [0, 5, 1, 6], "next_obs": [1, 6, 2, 7], "action": [0, 1, 2, 0], "episode": [0, 1, 0, 1]}
+    return from_arrays(**arrays | {"action_mask": legal, "next_action_mask": 1 - legal} | changes)
+
+
+def test_masks_stay_with_their_rows(tmp_path):
+    masked().save(tmp_path / "data")
+    for data in (wm.Transitions.load(tmp_path / "data"), masked()[::-1], masked() + masked(), *masked().split(0.5)):
+        assert data.action_mask.dtype == bool
+        assert data.action_mask.argmax(axis=1).tolist() == data.action.tolist()
+        assert (data.next_action_mask == ~data.action_mask).all()
+
+
+def test_a_sum_with_unmasked_data_has_no_masks():
+    with pytest.warns(UserWarning, match="sum has none"):
+        assert (masked() + masked(action_mask=None, next_action_mask=None)).action_mask is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"next_action_mask": None}, "Pass both"),
+        ({"action_mask": np.ones((4, 2))}, "action_mask does not have the shape"),
+        ({"action": [0.5, 1, 2, 0]}, "Discrete or MultiDiscrete"),
+    ],
+)
+def test_bad_masks_are_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        masked(**changes)

@@ -49,6 +49,14 @@ def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(leaf.start), np.asarray(leaf.start + count - 1)
 
 
+def mask_space(action_space: spaces.Space) -> spaces.Box:
+    """The space of one action mask: a flag for each choice of each part of the action, side by side."""
+    if not isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete):
+        raise ValueError(f"Action masks need Discrete or MultiDiscrete actions, not {action_space}. Leave them out.")
+    choices = action_space.n if isinstance(action_space, spaces.Discrete) else action_space.nvec.sum()
+    return spaces.Box(0, 1, (int(choices),), np.bool_)  # type: ignore[arg-type]
+
+
 def as_batch(space: spaces.Space, batch: Batch, name: str, *, bounded: bool = True) -> Batch:
     """`batch` in the space's own structure and dtypes, or an error that says what does not fit."""
     if type(space) in ARRAY_SPACES:  # asking whether a space is a Dict goes through a slow abstract class

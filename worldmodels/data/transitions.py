@@ -1,6 +1,7 @@
 """A set of transitions, with the episodes they came from."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 from worldmodels.data import batches, inference
 from worldmodels.data.batches import Batch
 from worldmodels.data.matching import in_terms_of
-from worldmodels.data.spaces import as_batch, leaf_spaces, require_same_spaces
+from worldmodels.data.spaces import as_batch, leaf_spaces, mask_space, require_same_spaces
 from worldmodels.storage import container
 
 _ROW_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "episode", "is_start")
+_MASKS = ("action_mask", "next_action_mask")
 _LEAST_SPLIT_UNITS = 10
 _FLAG = gym.spaces.Box(0, 1, (), np.bool_)  # type: ignore[arg-type]
 _NUMBER = gym.spaces.Box(-np.inf, np.inf, (), np.float64)
@@ -51,6 +53,8 @@ class Transitions:
 
     Rows that share an `episode` number are adjacent and follow each other in time.
     `is_start` marks the rows whose `obs` came from a reset.
+    `action_mask` and `next_action_mask` are None, or bool (n, k): the legal actions at `obs` and at `next_obs`.
+    k is `n` for Discrete actions and `sum(nvec)` for MultiDiscrete ones, as in sb3-contrib.
     """
 
     obs: Batch
@@ -65,6 +69,8 @@ class Transitions:
     action_space: gym.Space
     time_limit: int | None = None
     description: Description = field(default_factory=Description)
+    action_mask: np.ndarray | None = None
+    next_action_mask: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         leaf_spaces(self.observation_space)
@@ -79,6 +85,10 @@ class Transitions:
         }
         for name in ("terminated", "truncated", "is_start"):
             checked[name] = as_batch(_FLAG, getattr(self, name), name)
+        if (self.action_mask is None) != (self.next_action_mask is None):
+            raise ValueError("action_mask and next_action_mask go together. Pass both, or neither.")
+        if self.action_mask is not None:
+            checked |= {name: as_batch(mask_space(self.action_space), getattr(self, name), name) for name in _MASKS}
         lengths = {(name, len(leaf)) for name, batch in checked.items() for leaf in batches.leaves(batch)}
         if len({length for _, length in lengths}) > 1:
             raise ValueError(f"Every field needs one row a transition, but the lengths are {sorted(lengths)}.")
@@ -99,6 +109,8 @@ class Transitions:
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
         time_limit: int | None = None,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
     ) -> Self:
         """Build a data set from arrays with one row a transition. Missing spaces are inferred.
 
@@ -124,11 +136,13 @@ class Transitions:
             is_start=np.zeros(rows, bool),
             observation_space=observation_space,
             action_space=inference.infer_space(action, bounded=True) if action_space is None else action_space,
+            action_mask=action_mask,
+            next_action_mask=next_action_mask,
         )
         data = unordered
         if (np.diff(data.episode) < 0).any():
             order = np.argsort(data.episode, kind="stable")
-            data = dataclasses.replace(data, **{name: batches.take(getattr(data, name), order) for name in _ROW_FIELDS})
+            data = dataclasses.replace(data, **data._take(order))
         is_start = np.r_[True, (np.diff(data.episode) != 0) | (data.terminated | data.truncated)[:-1]]
         first = is_start | ~np.r_[False, data._continues()[:-1]]
         numbers = np.cumsum(first) - 1
@@ -146,11 +160,12 @@ class Transitions:
     def __getitem__(self, rows: slice | np.ndarray) -> Self:
         """The rows picked by a slice, a mask or indices. Rows that were not neighbours are not joined."""
         index = np.atleast_1d(np.arange(len(self))[rows])
-        picked = {name: batches.take(getattr(self, name), index) for name in _ROW_FIELDS}
+        picked = self._take(index)
         breaks = (np.diff(index) != 1) | (np.diff(picked["episode"]) != 0)
         return dataclasses.replace(self, **picked | {"episode": np.r_[0, np.cumsum(breaks)][: len(index)]})
 
     def __add__(self, other: "Transitions") -> Self:
+        """Both data sets. If only one has action masks, the sum has none, and a warning says so."""
         if not isinstance(other, Transitions):
             return NotImplemented
         second = in_terms_of(self, other)
@@ -160,6 +175,12 @@ class Transitions:
             raise ValueError("The two data sets have text labels in different columns. Read the same columns of both.")
         joined = {name: batches.concatenate([getattr(first, name), getattr(second, name)]) for name in _ROW_FIELDS}
         joined["episode"] = np.r_[first.episode, second.episode + first.episode.max(initial=-1) + 1]
+        parts = [part for part in (first, second) if len(part)] or [first]
+        if len(masked := {part.action_mask is not None for part in parts}) > 1:
+            # Calling every action legal in the other rows would teach a model wrong masks.
+            warnings.warn("Only one of the two data sets has action masks, so their sum has none.", stacklevel=2)
+        for name in _MASKS:
+            joined[name] = np.concatenate([getattr(part, name) for part in parts]) if all(masked) else None
         limits = (first.time_limit, second.time_limit)
         return dataclasses.replace(
             first,
@@ -219,6 +240,10 @@ class Transitions:
             lines["source"] = self.description.source
         heading = f"Transitions: {len(self):,} steps in {np.count_nonzero(np.diff(self.episode)) + 1:,} episodes"
         return "\n".join([heading, *(f"  {name:<13}{' '.join(str(text).split())}" for name, text in lines.items())])
+
+    def _take(self, rows: np.ndarray) -> dict[str, Any]:
+        names = _ROW_FIELDS if self.action_mask is None else _ROW_FIELDS + _MASKS
+        return {name: batches.take(getattr(self, name), rows) for name in names}
 
     def _continues(self) -> np.ndarray:
         """Whether each row's `next_obs` is the following row's `obs`."""
