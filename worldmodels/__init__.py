@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from worldmodels.control.mpc import MPC
     from worldmodels.control.value_iteration import ValueIteration
     from worldmodels.data.collect import collect
+    from worldmodels.data.policies import RawAgent
     from worldmodels.data.readers.minari import read_minari
     from worldmodels.data.readers.table import read_table
     from worldmodels.data.readers.video import read_video
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from worldmodels.evaluation.evaluate import evaluate
     from worldmodels.models.families import fit
     from worldmodels.models.world_model import Outcome, WorldModel, load_model
-    from worldmodels.simulation.adapters import RawAgent
     from worldmodels.simulation.env import LearnedTransitionEnv
     from worldmodels.simulation.sb3 import make_sb3_env
     from worldmodels.simulation.vector import LearnedTransitionVectorEnv
@@ -54,7 +54,7 @@ _HOMES = {
     "LearnedTransitionVectorEnv": "simulation.vector",
     "MPC": "control.mpc",
     "Outcome": "models.world_model",
-    "RawAgent": "simulation.adapters",
+    "RawAgent": "data.policies",
     "Transitions": "data.transitions",
     "ValueIteration": "control.value_iteration",
     "WorldModel": "models.world_model",

@@ -16,9 +16,11 @@ from worldmodels.benchmarks.runner import Case, Result, grouped, run_cases, time
 from worldmodels.control.dyna import DynaResult, dyna
 from worldmodels.control.mpc import MPC
 from worldmodels.control.value_iteration import ValueIteration
-from worldmodels.data.collect import collect, time_limit_of
+from worldmodels.data.collect import collect
+from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals
-from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, policy_for, real_returns
+from worldmodels.data.time_limits import time_limit_of
+from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, real_returns
 from worldmodels.evaluation.exact_dynamics import exact_return
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, save_figure
 from worldmodels.models.families import fit
@@ -49,7 +51,7 @@ TASKS = {
 def real_return(policy: Any, env_id: str, seed: int, episodes: int = 10) -> float:
     """Scored in an env of its own, whose steps no learner sees."""
     env = gym.make(env_id)
-    act, limit = policy_for(policy, env, seed=seed), time_limit_of(env) or DEFAULT_TIME_LIMIT
+    act, limit = PolicyRunner(policy, env, seed=seed), time_limit_of(env) or DEFAULT_TIME_LIMIT
     return float(real_returns(act, env, episodes, limit, 10_000 + seed)[0].mean())
 
 
@@ -65,8 +67,8 @@ def value_iteration(env_id: str, family: str, seed: int) -> Result:
 def mpc(env_id: str, episodes: int, seed: int) -> Result:
     env = gym.make(env_id)
     planner = MPC(fit(collect(env, 2000, seed=seed, progress=False), seed=seed, progress=False), seed=seed)
-    act = policy_for(planner, env, seed=seed)
-    (returns, lengths), seconds = timed(real_returns, act, env, episodes, time_limit_of(env), 10_000 + seed)
+    act = PolicyRunner(planner, env, seed=seed)
+    (returns, lengths, _), seconds = timed(real_returns, act, env, episodes, time_limit_of(env), 10_000 + seed)
     return {"real return": returns.mean(), "ms an action": 1000 * seconds / lengths.sum()}
 
 

@@ -103,7 +103,8 @@ def train(
 
     A planner is scored and not saved, since the model is all that it needs.
     """
-    from worldmodels.control.agents import ALGORITHMS, save_agent
+    from worldmodels.control.agent_files import save_agent
+    from worldmodels.control.agents import ALGORITHMS
     from worldmodels.data.spaces import require_same_spaces
     from worldmodels.evaluation.compare import imagined_return
 

@@ -36,7 +36,18 @@ def pairs(*names: str, help: str) -> Callable[[Any], Any]:
 env_args = pairs("--arg", "-a", "env_args", help="An argument of the env; may be repeated.")
 seed = click.option("--seed", type=click.IntRange(min=0), default=0)
 force = click.option("--force", is_flag=True, help="Replace an existing output.")
-policy = click.option("--policy", type=PATH, help="An agent saved by `train`; random actions otherwise.")
+
+
+def policy(command: Any) -> Any:
+    """The options that `load_policy` reads."""
+    command = click.option(
+        "--vec-normalize",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        expose_value=False,
+        callback=lambda context, _, path: context.meta.update(vec_normalize=path),
+        help="The saved VecNormalize that the agent was trained under.",
+    )(command)
+    return click.option("--policy", type=PATH, help="An agent saved by SB3; random actions otherwise.")(command)
 
 
 def output(default: str | None) -> Callable[[Any], Any]:
@@ -82,9 +93,12 @@ def make_env(env_id: str, arguments: dict[str, Any]) -> gym.Env:
 
 
 def load_policy(path: Path | None, env: Any) -> Any:
+    statistics = click.get_current_context().meta.get("vec_normalize")
     if path is None:
+        if statistics:
+            raise click.UsageError("--vec-normalize belongs to an agent. Pass that as --policy.")
         return None
-    from worldmodels.control.agents import load_agent
-    from worldmodels.simulation.adapters import for_raw_spaces
+    from worldmodels.control.agent_files import load_agent, load_normalizer
+    from worldmodels.data.policies import RawAgent
 
-    return for_raw_spaces(load_agent(path), env)
+    return RawAgent(load_agent(path), env, load_normalizer(statistics) if statistics else None)

@@ -1,66 +1,30 @@
-"""Unmodified Stable-Baselines3 agents, with settings that suit an env whose steps are cheap and batched."""
+"""Unmodified Stable-Baselines3 agents, trained inside a model."""
 
-import json
-import zipfile
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecMonitor
 from tqdm.auto import tqdm
 
+from worldmodels.control.settings import N_ENVS, require_suitable, settings_for
+from worldmodels.control.units import ActionUnits, InAgentUnits, measure_observations, reward_units
+from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.adapters import ActionAdapter
-from worldmodels.simulation.sb3 import make_sb3_env
-from worldmodels.storage.container import atomic_path
+from worldmodels.simulation.sb3 import LearnedVecEnv
+from worldmodels.simulation.stepper import Stepper
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
-N_ENVS = 64
-
-
-def default_options(algorithm: type[BaseAlgorithm], action_space: gym.Space) -> dict[str, Any]:
-    """For `N_ENVS` envs. SB3's own defaults assume one env whose steps are dear."""
-    if issubclass(algorithm, PPO):
-        options: dict[str, Any] = {"n_steps": 64, "batch_size": 512, "n_epochs": 6, "learning_rate": _fading(2e-3)}
-        if isinstance(action_space, gym.spaces.Box):
-            return options | {"gamma": 0.95, "gae_lambda": 0.9, "use_sde": True, "sde_sample_freq": 4}
-        return options | {"gamma": 0.99, "gae_lambda": 0.8, "ent_coef": 0.01}
-    off_policy = {"batch_size": 256, "learning_rate": _fading(1e-3), "buffer_size": 50_000, "learning_starts": 1000}
-    off_policy |= {"train_freq": 1, "gradient_steps": 2, "gamma": 0.98}
-    if issubclass(algorithm, DQN):
-        return off_policy | {"target_update_interval": 2000, "policy_kwargs": {"net_arch": [128, 128]}}
-    if issubclass(algorithm, SAC):
-        return off_policy | {"gradient_steps": 4, "tau": 0.02, "policy_kwargs": {"net_arch": [64, 64]}}
-    return {}
-
-
-def _fading(rate: float) -> Callable[[float], float]:
-    """A rate that falls to 0 as each call of `learn` ends, so that the policy it leaves has settled."""
-    return lambda remaining: rate * max(0.0, remaining) ** 0.5
-
-
-def make_agent(
-    algorithm: type[BaseAlgorithm], env: VecEnv, seed: int, options: Mapping[str, Any] | None = None
-) -> BaseAlgorithm:
-    """SB3 reseeds the global generators here, so call this inside `seeded_globals`."""
-    policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
-    settings = {"policy": policy, "device": "cpu", **default_options(algorithm, env.action_space), **(options or {})}
-    return algorithm(env=env, seed=seed, **settings)
-
-
-def require_suitable(algorithm: Any, action_space: gym.Space) -> None:
-    if not (isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm)):
-        raise TypeError(f"algorithm must be an SB3 class, such as stable_baselines3.PPO; got {algorithm!r}.")
-    space = ActionAdapter(action_space).space
-    for family, needed in ((DQN, gym.spaces.Discrete), (SAC, gym.spaces.Box)):
-        if issubclass(algorithm, family) and not isinstance(space, needed):
-            raise ValueError(f"{family.__name__} needs {needed.__name__} actions, but these are {space}. Use PPO.")
 
 
 def train_agent(
@@ -72,36 +36,77 @@ def train_agent(
     options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> BaseAlgorithm:
-    """Train an agent wholly inside `model`. On Ctrl-C, the exception carries the agent so far as `partial`."""
-    require_suitable(algorithm, model.action_space)
-    (agent_seed,) = spawn_seeds(seed, 1)
+    """Train an agent wholly inside `model`. It takes the env's raw observations, and acts in the env's units.
+
+    On Ctrl-C, the exception carries the agent so far as `partial`.
+    """
+    if not steps >= 1:
+        raise ValueError(f"steps must be at least 1, got {steps!r}.")
+    trainer = AgentTrainer(algorithm, model, model.experience.action_range, options)
     bar = tqdm(total=steps, desc=algorithm.__name__, unit="step", unit_scale=True, disable=not progress, leave=False)
-    with seeded_globals(agent_seed), one_thread(), bar:
-        agent = make_agent(algorithm, make_sb3_env(model, N_ENVS), agent_seed, options)
+    with bar:
         try:
-            return agent.learn(steps, callback=_Progress(bar))
+            return trainer.train(model, steps, seed, callback=_Progress(bar))
         except KeyboardInterrupt as interrupt:
-            interrupt.partial = agent  # type: ignore[attr-defined]
+            interrupt.partial = trainer.agent  # type: ignore[attr-defined]
             raise
 
 
-def save_agent(agent: BaseAlgorithm, path: str | Path) -> None:
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
-        agent.save(file)
+class AgentTrainer:
+    """Trains one agent, in one model after another. It learns in units of its own, and is left in the env's."""
 
+    def __init__(
+        self,
+        algorithm: type[BaseAlgorithm],
+        env: Any,
+        logged: np.ndarray | None,
+        options: Mapping[str, Any] | None,
+        logger: Logger | None = None,
+    ) -> None:
+        """`env` is anything with the real spaces. `logged` is the range of the actions in the data, if there is any."""
+        require_suitable(algorithm, env.action_space)
+        self.algorithm, self.options, self.logger = algorithm, dict(options or {}), logger
+        self.agent: BaseAlgorithm | None = None
+        self._observations = ObservationAdapter(copy.deepcopy(env.observation_space), default_extractor=False)
+        self._actions = ActionAdapter(copy.deepcopy(env.action_space), logged)
+        self._units = None
+        if isinstance(self._actions.space, gym.spaces.Box):
+            # A squashed policy spans its bounds whatever the units. Any other should start out where the data is.
+            squashes = (self.options.get("policy_kwargs") or {}).get("squash_output")
+            is_gaussian = issubclass(algorithm, OnPolicyAlgorithm) and not squashes
+            self._units = ActionUnits.spanning(self._actions.space, logged if is_gaussian else None)
 
-def load_agent(path: str | Path) -> BaseAlgorithm:
-    """Open a PPO, DQN or SAC agent. SB3's files hold pickles, so open only those that you trust."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            module = json.loads(archive.read("data"))["policy_class"]["__module__"]
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a Stable-Baselines3 agent. Pass a file saved by `worldmodels train`."
-        ) from error
-    # SB3 seeds the global generators on loading.
-    with seeded_globals(0), Path(path).open("rb") as file:
-        return ALGORITHMS.get(module.split(".")[-2], PPO).load(file, device="cpu")
+    def train(
+        self, model: WorldModel, steps: int, seed: int | None, callback: BaseCallback | None = None, **episodes: Any
+    ) -> BaseAlgorithm:
+        """Learn for `steps` more steps. `episodes` may hold `max_episode_steps` and `start_fn`."""
+        agent_seed, env_seed, reward_seed = spawn_seeds(seed, 3)
+        with seeded_globals(agent_seed), one_thread():
+            learned = LearnedVecEnv(Stepper(model, N_ENVS, **episodes), adapters=(self._observations, self._actions))
+            learned.seed(env_seed)
+            rewards = reward_units(model, np.random.default_rng(reward_seed))
+            env = InAgentUnits(VecMonitor(learned), rewards, self._units)
+            agent, is_new = self._agent_in(env, steps, agent_seed), self.agent is None
+            self.agent, (obs, _, next_obs) = agent, model.experience.examples
+            try:
+                measure_observations(agent, self._observations(batches.concatenate([obs, next_obs])))
+                return agent.learn(steps, callback=callback, reset_num_timesteps=is_new)
+            finally:
+                if self._units is not None:
+                    actions = self._actions
+                    env.actions, env.action_space = None, actions.space if actions.reshapes else actions.original
+                    self._units.apply_to(agent, env.action_space)
+
+    def _agent_in(self, env: InAgentUnits, steps: int, seed: int) -> BaseAlgorithm:
+        if self.agent is None:
+            agent = self.algorithm(env=env, seed=seed, **settings_for(self.algorithm, env, steps, self.options))
+            if self.logger is not None:
+                agent.set_logger(self.logger)
+            return agent
+        if self._units is not None:
+            self._units.inverse().apply_to(self.agent, env.action_space)
+        self.agent.set_env(env)
+        return self.agent
 
 
 class _Progress(BaseCallback):

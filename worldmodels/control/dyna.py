@@ -14,20 +14,20 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tqdm.auto import tqdm
 
-from worldmodels.control.agents import N_ENVS, make_agent, require_suitable
+from worldmodels.control.agents import AgentTrainer
 from worldmodels.control.real_steps import RealSteps
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.collect import opened, time_limit_of
-from worldmodels.data.randomness import seeded_globals, spawn_seeds
+from worldmodels.data.collect import opened
+from worldmodels.data.policies import RawAgent
+from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import require_same_spaces
+from worldmodels.data.time_limits import time_limit_of
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, imagined_return
+from worldmodels.models.experience import value_range
 from worldmodels.models.families import SHAPE_OPTIONS, SmallDataWarning, check_family, fit
-from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.adapters import RawAgent
-from worldmodels.simulation.sb3 import make_sb3_env
 
 _TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
 
@@ -84,13 +84,11 @@ def dyna(
     with opened(env) as real:
         if not isinstance(real, gym.Env):
             raise TypeError("dyna needs a single env or its id, not a vector env.")
-        require_suitable(algorithm, real.action_space)
         if data is not None:
             require_same_spaces(data, real, "the earlier data", "the env")
+        trainer = AgentTrainer(algorithm, real, value_range(data.action) if data else None, algorithm_options, logger)
         steps = imagined_steps or (150_000 if issubclass(algorithm, OnPolicyAlgorithm) else 80_000)
-        learner = _Learner(
-            algorithm, model, dict(algorithm_options or {}), dict(model_options or {}), steps, rollout_length, logger
-        )
+        learner = _Learner(trainer, model, dict(model_options or {}), steps, rollout_length)
         log = RealSteps(data, checkpoint)
         # A round should be long enough to play an episode out, or the late parts of one are never seen.
         per_round = math.ceil(max(real_steps / 8, min(time_limit_of(real) or 0, real_steps / 4)))
@@ -119,18 +117,16 @@ def dyna(
 
 @dataclass(frozen=True)
 class _Learner:
-    algorithm: type[BaseAlgorithm]
+    trainer: AgentTrainer
     family: str
-    algorithm_options: dict[str, Any]
     model_options: dict[str, Any]
     imagined_steps: int
     rollout_length: int
-    logger: Logger | None
 
     def improve(
         self, last: DynaResult | None, data: Transitions, real_return: float | None, seed: int, round_number: int
     ) -> DynaResult:
-        fit_seed, env_seed, agent_seed, score_seed = spawn_seeds(seed, 4)
+        fit_seed, agent_seed, score_seed = spawn_seeds(seed, 3)
         model = self._refit(data, last.model if last else None, fit_seed)
 
         def visited(count: int, rng: np.random.Generator) -> Batch:
@@ -139,20 +135,10 @@ class _Learner:
             batches.put(starts, branching, batches.take(data.obs, rng.integers(len(data), size=branching.sum())))
             return starts
 
-        limit = model.time_limit or DEFAULT_TIME_LIMIT
-        env = make_sb3_env(
-            model, N_ENVS, seed=env_seed, max_episode_steps=min(self.rollout_length, limit), start_fn=visited
-        )
-        with seeded_globals(agent_seed), one_thread():
-            if last is None:
-                agent = make_agent(self.algorithm, env, agent_seed, self.algorithm_options)
-                if self.logger is not None:
-                    agent.set_logger(self.logger)
-            else:
-                agent = last.agent.agent
-                agent.set_env(env)
-            # A resumed run has a new agent, which makes up for the rounds that it missed.
-            agent.learn(self.imagined_steps * (1 if last else min(round_number, 4)), reset_num_timesteps=False)
+        length = min(self.rollout_length, model.time_limit or DEFAULT_TIME_LIMIT)
+        # A resumed run has a new agent, which makes up for the rounds that it missed.
+        steps = self.imagined_steps * (1 if last else min(round_number, 4))
+        agent = self.trainer.train(model, steps, agent_seed, max_episode_steps=length, start_fn=visited)
         imagined = imagined_return(agent, model, episodes=32, seed=score_seed)
         summary = Round(len(data), real_return, imagined.mean)
         for name, value in summary._asdict().items():

@@ -8,11 +8,11 @@ import numpy as np
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
 from worldmodels.models.world_model import WorldModel, as_model
-from worldmodels.simulation.adapters import ActionAdapter
 
 _ELITE_SHARE = 0.1
 _KNOT_SPACING = 4  # steps between the independent values of a continuous plan
@@ -43,7 +43,7 @@ class MPC(Planner):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, got {value}.")
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
-        self._actions = ActionAdapter(self.model.action_space)
+        self._actions = ActionAdapter(self.model.action_space, self.model.experience.action_range)
         # Discrete tasks tend to pay only at an end, which has to be seen from afar.
         usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 60
         self.horizon = horizon or min(usual, self.model.time_limit or usual)

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from worldmodels.data.adapters import as_obs_batch
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import single
 from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.adapters import as_obs_batch
 
 
 class Planner(ABC):

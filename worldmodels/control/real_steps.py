@@ -9,7 +9,8 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.data import batches
-from worldmodels.data.collect import collect, time_limit_of
+from worldmodels.data.collect import collect
+from worldmodels.data.time_limits import episode_ends, time_limit_of, time_limit_shown
 from worldmodels.data.transitions import Transitions
 
 _LEAST_EPISODES = 5  # in a round that cuts them short
@@ -21,6 +22,7 @@ class RealSteps:
 
     def __init__(self, data: Any, checkpoint: str | Path | None) -> None:
         self.data, self.checkpoint = data, checkpoint
+        self.time_limit: int | None = None  # once an episode has shown it
 
     def __len__(self) -> int:
         return 0 if self.data is None else len(self.data)
@@ -31,7 +33,7 @@ class RealSteps:
         Where starts differ widely, one long episode tries the agent from one of them, and a shortcut that only the
         model has goes unnoticed. So unless `whole_episodes` is set, the steps go to several short ones.
         """
-        limit, length = time_limit_of(env), math.ceil(count / _LEAST_EPISODES)
+        limit, length = self.time_limit or time_limit_of(env), math.ceil(count / _LEAST_EPISODES)
         cut = not whole_episodes and length < (limit or math.inf) and self._starts_may_vary()
         try:
             fresh = collect(
@@ -40,9 +42,11 @@ class RealSteps:
         except (Exception, KeyboardInterrupt) as error:
             self._keep(getattr(error, "partial", None), limit)
             raise
-        self._keep(fresh, limit)
-        was_cut = cut & (np.bincount(fresh.episode) == length)[fresh.episode]
-        ended = np.bincount(fresh.episode, fresh.terminated | (fresh.truncated & ~was_cut)) > 0
+        lengths, truncated = episode_ends(fresh.episode, fresh.truncated)
+        truncated &= ~(cut & (lengths == length))
+        self.time_limit = time_limit_shown(lengths, truncated, self.time_limit)
+        self._keep(fresh, self.time_limit or limit)
+        ended = truncated | (np.bincount(fresh.episode, fresh.terminated) > 0)
         return float(np.bincount(fresh.episode, fresh.reward)[ended].mean()) if ended.any() else None
 
     def _starts_may_vary(self) -> bool:
@@ -57,5 +61,7 @@ class RealSteps:
         if fresh:
             fresh = dataclasses.replace(fresh, time_limit=time_limit)
             self.data = self.data + fresh if self.data else fresh
+            if self.time_limit:  # earlier rounds knew only the declared one
+                self.data = dataclasses.replace(self.data, time_limit=self.time_limit)
             if self.checkpoint is not None:
                 self.data.save(self.checkpoint)

@@ -12,10 +12,10 @@ from tabulate import tabulate
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.models.world_model import WorldModel, as_model
-from worldmodels.simulation.adapters import ActionAdapter
 
 MAX_STATES = 20_000
 _MOST_ACTIONS = 1024

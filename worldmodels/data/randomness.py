@@ -3,9 +3,12 @@
 import contextlib
 import random
 import sys
+import threading
 from collections.abc import Iterator
 
 import numpy as np
+
+_GLOBALS = threading.RLock()
 
 
 def spawn_seeds(seed: int | None, count: int) -> list[int]:
@@ -16,9 +19,17 @@ def spawn_seeds(seed: int | None, count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the global generators that SB3 and torch's layers draw from, and put their states back afterwards."""
+def seeded_globals(seed: int, *, wait: bool = True) -> Iterator[None]:
+    """Seed the global generators that SB3 and torch's layers draw from, and put their states back afterwards.
+
+    All threads share those generators, so they take turns here. Without `wait`, a thread whose turn it is not
+    goes on at once, and leaves the generators alone.
+    """
+    if not _GLOBALS.acquire(blocking=wait):
+        yield
+        return
     with contextlib.ExitStack() as restore:
+        restore.callback(_GLOBALS.release)
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         random.seed(seed)

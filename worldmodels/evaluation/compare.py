@@ -10,15 +10,16 @@ import numpy as np
 from tabulate import tabulate
 
 from worldmodels.data import batches
-from worldmodels.data.collect import opened, time_limit_of
-from worldmodels.data.policies import BatchPolicy, batch_policy
+from worldmodels.data.collect import opened
+from worldmodels.data.masks import mask_reader
+from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
+from worldmodels.data.time_limits import time_limit_of, time_limit_shown
 from worldmodels.evaluation.report import Report
 from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel, as_model
 from worldmodels.scores import Estimate, estimate_mean
-from worldmodels.simulation.adapters import for_raw_spaces
 from worldmodels.simulation.stepper import Stepper
 
 DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
@@ -66,9 +67,10 @@ def compare(
             raise TypeError("compare needs a single env or its id, not a vector env.")
         require_same_spaces(model, env, "the model", "the real env")
         limit = time_limit_of(env) or model.time_limit or DEFAULT_TIME_LIMIT
-        act = policy_for(policy, model, seed=action_seed, deterministic=deterministic)
+        act = PolicyRunner(policy, model, seed=action_seed, deterministic=deterministic)
+        returns, lengths, cut = real_returns(act, env, episodes, limit, env_seed, task=model)
+        limit = time_limit_shown(lengths, cut, limit) or limit
         imagined, steps, unknown = _imagine(act, model, episodes, limit, np.random.default_rng(model_seed))
-        returns, lengths = real_returns(act, env, episodes, limit, env_seed, task=model)
     return Comparison(
         estimate_mean(imagined),
         estimate_mean(returns),
@@ -81,26 +83,20 @@ def compare(
 
 def imagined_return(policy: Any, model: WorldModel, *, episodes: int, seed: int | None) -> Estimate:
     """The imagined half of `compare`, for when there is no real env or no step of it to spare."""
-    model_seed, action_seed = spawn_seeds(seed, 2)
-    act, limit = policy_for(policy, model, seed=action_seed), model.time_limit or DEFAULT_TIME_LIMIT
-    with one_thread():
+    model_seed, action_seed, policy_seed = spawn_seeds(seed, 3)
+    act, limit = PolicyRunner(policy, model, seed=action_seed), model.time_limit or DEFAULT_TIME_LIMIT
+    with seeded_globals(policy_seed), one_thread():
         return estimate_mean(_imagine(act, model, episodes, limit, np.random.default_rng(model_seed))[0])
 
 
-def policy_for(policy: Any, env: Any, *, seed: int, deterministic: bool = True) -> BatchPolicy:
-    """Any policy as a batched function over the spaces of `env`, which may be a model."""
-    raw = for_raw_spaces(policy, env)
-    return batch_policy(raw, env.observation_space, env.action_space, seed=seed, deterministic=deterministic)
-
-
 def _imagine(
-    act: BatchPolicy, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
+    act: PolicyRunner, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, int, int]:
     """Each episode's return, the number of steps, and how many of those were unknown. Episodes run side by side."""
     stepper = Stepper(model, episodes, max_episode_steps=limit)
     stepper.reset(rng)
     returns, live, unknown = np.zeros(episodes), np.ones(episodes, bool), 0
-    action = act(stepper.obs)
+    action = act(stepper.obs, starts=live.copy())
     while True:
         outcome, truncated = stepper.step(action, rng, live)
         returns[live] += outcome.reward
@@ -109,22 +105,28 @@ def _imagine(
         if not live.any():
             return returns, int(stepper.elapsed.sum()), unknown
         action = batches.copy(action)
-        batches.put(action, live, act(batches.take(stepper.obs, live)))
+        batches.put(action, live, act(batches.take(stepper.obs, live), live))
 
 
 def real_returns(
-    act: BatchPolicy, env: gym.Env, episodes: int, limit: int, seed: int, *, task: WorldModel | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each episode's return and length. A `task` may replace the env's reward, and end episodes sooner."""
+    act: PolicyRunner, env: gym.Env, episodes: int, limit: int, seed: int, *, task: WorldModel | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each episode's return and length, and whether the env truncated it.
+
+    A `task` may replace the env's reward, and end episodes sooner.
+    """
     as_row = partial(observed_row, env.observation_space)
-    returns, lengths = np.zeros(episodes), np.zeros(episodes, np.int64)
+    returns, lengths, cut = np.zeros(episodes), np.zeros(episodes, np.int64), np.zeros(episodes, bool)
     for episode in range(episodes):
-        obs, ended = as_row(env.reset(seed=None if episode else seed)[0]), False
+        first, info = env.reset(seed=None if episode else seed)
+        if episode == 0:
+            read_masks = mask_reader(env, info)
+        obs, ended = as_row(first), False
         while not ended and lengths[episode] < limit:
-            action = act(obs)
-            next_obs, reward, terminated, truncated, _ = env.step(single(env.action_space, action))
+            action = act(obs, starts=lengths[[episode]] == 0, masks=read_masks(info) if read_masks else None)
+            next_obs, reward, terminated, cut[episode], info = env.step(single(env.action_space, action))
             step = obs, action, (obs := as_row(next_obs))
             returns[episode] += task.reward_fn(*step)[0] if task and task.reward_fn else reward
             lengths[episode] += 1
-            ended = terminated or truncated or bool(task and task.termination_fn and task.termination_fn(*step)[0])
-    return returns, lengths
+            ended = terminated or cut[episode] or bool(task and task.termination_fn and task.termination_fn(*step)[0])
+    return returns, lengths, cut

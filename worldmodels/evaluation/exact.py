@@ -38,7 +38,7 @@ class PairScore:
 
 @dataclass(frozen=True, repr=False)
 class ExactReport(Report):
-    """Means over every state that an episode can go on from, and every action."""
+    """Means over every state that an episode can go on from, and every legal action."""
 
     family: str
     l1: float  # over next states, among valid draws: 0 to 2
@@ -49,6 +49,7 @@ class ExactReport(Report):
     known: float
     draws: int
     pairs: list[PairScore] = field(metadata={"json": False})
+    measured_steps: int = 0  # the played steps that stood in for exact dynamics, if wrappers changed those
 
     def __str__(self) -> str:
         rows = [
@@ -59,21 +60,22 @@ class ExactReport(Report):
             ("valid raw outputs", f"{self.raw_validity:.1%}"),
             ("pairs that the model knows", f"{self.known:.1%}"),
         ]
-        heading = (
-            f"{self.family} against exact dynamics: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
-        )
+        truth = f"{self.measured_steps:,} steps of the wrapped env" if self.measured_steps else "exact dynamics"
+        heading = f"{self.family} against {truth}: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
         return f"{heading}\n{tabulate(rows, tablefmt='plain', disable_numparse=True, colalign=('left', 'right'))}"
 
 
 def evaluate_exact(model: WorldModel, env: gym.Env, *, draws: int, rng: np.random.Generator) -> ExactReport:
     require_same_spaces(model, env, "the model", "the env")
     truth, model = exact_dynamics(env, rng), model.with_task(unknown="flag")
-    pairs = [_score(model, truth, obs, action, draws, rng) for obs in truth.states for action in truth.actions]
+    scored = [(obs, action) for obs in truth.states for action in truth.actions if truth.is_scored(obs, action)]
+    pairs = [_score(model, truth, obs, action, draws, rng) for obs, action in scored]
     means = {
         name: float(np.mean([getattr(pair, name) for pair in pairs]))
         for name in ("l1", "joint_l1", "validity", "raw_validity", "known")
     }
-    return ExactReport(family=model.family, worst_l1=max(pair.l1 for pair in pairs), draws=draws, pairs=pairs, **means)
+    worst, measured = max(pair.l1 for pair in pairs), truth.measured_steps
+    return ExactReport(family=model.family, worst_l1=worst, draws=draws, pairs=pairs, measured_steps=measured, **means)
 
 
 def _score(

@@ -10,6 +10,19 @@ import numpy as np
 from worldmodels.data import batches
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.envs.grid import ExactOutcome, GridWorld
+from worldmodels.evaluation.played import Played
+
+_HELD_OUT = "Evaluate on held-out transitions instead: evaluate(model, collect(env, 5000))."
+# These pass every step on as it is.
+_TRANSPARENT = (
+    gym.wrappers.TimeLimit,
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.RecordEpisodeStatistics,
+    gym.wrappers.RecordVideo,
+    gym.wrappers.RenderCollection,
+    gym.wrappers.HumanRendering,
+)
 
 
 @dataclass(frozen=True)
@@ -18,16 +31,34 @@ class ExactDynamics:
     actions: range
     outcomes: Callable[[Any, int], list[ExactOutcome]]
     legal_states: Callable[[Any], np.ndarray]  # the observations that count as valid after the given one
+    is_scored: Callable[[Any, int], bool] = lambda obs, action: True
+    measured_steps: int = 0  # the played steps that the odds were counted from, if they are not exact
 
 
 def exact_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
+    """The dynamics of `env` as it is wrapped: its own table if played steps agree with that, else their counts."""
+    table, layer = _unwrapped_dynamics(env, rng), env
+    while isinstance(layer, gym.Wrapper) and type(layer) in _TRANSPARENT:
+        layer = layer.env
+    if layer is env.unwrapped:
+        return table
+    played = Played(env, int(rng.integers(1 << 31)))
+    if played.agrees_with(table.outcomes):
+        return table
+    seen = played.observations()
+    states = [obs for obs in seen if any(played.is_measured(obs, action) for action in table.actions)]
+    if not states:
+        raise TypeError(f"The wrappers of {env} change its dynamics, and its states recur too seldom. {_HELD_OUT}")
+    return ExactDynamics(
+        np.stack(states), table.actions, played.outcomes, lambda _: seen, played.is_measured, played.steps
+    )
+
+
+def _unwrapped_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
     base: Any = env.unwrapped
     if not isinstance(base, GridWorld) and not hasattr(base, "P"):
-        raise TypeError(
-            f"{base} does not expose its exact dynamics (a toy-text table P). Evaluate on held-out transitions "
-            "instead: evaluate(model, collect(env, 5000))."
-        )
-    require_same_spaces(env, base, "the wrapped env", "the env whose dynamics are known")
+        raise TypeError(f"{base} does not expose its exact dynamics (a toy-text table P). {_HELD_OUT}")
+    require_same_spaces(env, base, "the wrapped env", "the env whose dynamics are known", _HELD_OUT)
     actions = range(base.action_space.start, base.action_space.start + base.action_space.n)
     if isinstance(base, GridWorld):
         return ExactDynamics(base.states(rng), actions, base.outcomes, base.legal_states)
@@ -35,10 +66,16 @@ def exact_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
     def outcomes(state: Any, action: int) -> list[ExactOutcome]:
         return [ExactOutcome(p, int(s), float(r), bool(end)) for p, s, r, end in base.P[int(state)][action] if p > 0]
 
+    def is_legal(state: Any, action: int) -> bool:
+        # `collect` takes no illegal action, so a model is not asked about one.
+        return not callable(masks := getattr(base, "action_mask", None)) or bool(
+            masks(int(state))[action - actions.start]
+        )
+
     weights = getattr(base, "initial_state_distrib", None)
     starts = np.flatnonzero(weights) if weights is not None else [env.reset(seed=seed)[0] for seed in range(200)]
     live, seen = _reachable(map(int, starts), actions, outcomes)
-    return ExactDynamics(np.array(sorted(live)), actions, outcomes, lambda _: np.array(sorted(seen)))
+    return ExactDynamics(np.array(sorted(live)), actions, outcomes, lambda _: np.array(sorted(seen)), is_legal)
 
 
 def _reachable(
@@ -63,6 +100,8 @@ def exact_return(env: gym.Env, policy: Callable[[Any], Any] | str, *, horizon: i
     `policy` is "optimal", "random", or a deterministic function of one observation. The start must be fixed.
     """
     truth = exact_dynamics(env, np.random.default_rng(0))
+    if truth.measured_steps:
+        raise TypeError(f"The wrappers of {env} change its dynamics, so it has no exact return. Use compare.")
     number = {key: index for index, key in enumerate(batches.row_keys(truth.states))}
 
     def number_of(obs: Any) -> int:

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.policies import BatchPolicy
+from worldmodels.data.masks import mask_reader
+from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
-from worldmodels.evaluation.compare import policy_for
 from worldmodels.evaluation.features import column_names
 from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
 from worldmodels.models.world_model import WorldModel
@@ -34,8 +34,8 @@ def side_by_side(
     for env, env_seed in zip([real, *[LearnedTransitionEnv(model)] * imagined], env_seeds, strict=True):
         options = {"obs": single(model.observation_space, episodes[0])} if episodes else None
         with seeded_globals(action_seed):
-            act = policy_for(policy, model, seed=action_seed)
-            episodes.append(_play(env, env.reset(seed=env_seed, options=options)[0], act, steps))
+            act = PolicyRunner(policy, model, seed=action_seed)
+            episodes.append(_play(env, *env.reset(seed=env_seed, options=options), act, steps))
     return episodes
 
 
@@ -56,14 +56,15 @@ def save_rollouts(episodes: list[Batch], model: WorldModel, path: str | Path, *,
         frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=200, loop=0)
 
 
-def _play(env: gym.Env, obs: Any, act: BatchPolicy, steps: int) -> Batch:
-    seen, ended = [], False
+def _play(env: gym.Env, obs: Any, info: dict[str, Any], act: PolicyRunner, steps: int) -> Batch:
+    seen, ended, read_masks = [], False, mask_reader(env, info)
     while True:
         row = observed_row(env.observation_space, obs)
         seen.append(row)
         if ended or len(seen) > steps:
             return batches.concatenate(seen)
-        obs, _, terminated, truncated, _ = env.step(single(env.action_space, act(row)))
+        action = act(row, masks=read_masks(info) if read_masks else None)
+        obs, _, terminated, truncated, info = env.step(single(env.action_space, action))
         ended = terminated or truncated
 
 

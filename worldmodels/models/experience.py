@@ -28,6 +28,12 @@ class Experience:
     terminations: int
     action_counts: np.ndarray  # for Discrete actions; else empty
     action_coverage: float  # the share of Discrete actions tried; else of each action's range
+    action_limits: np.ndarray | None = None  # the least and greatest logged action; older files lack it
+
+    @property
+    def action_range(self) -> np.ndarray:
+        """The least and the greatest action in the data, as (2, values)."""
+        return value_range(self.examples[1]) if self.action_limits is None else self.action_limits
 
     @classmethod
     def of(cls, data: Transitions, rng: np.random.Generator, previous: "Experience | None") -> Self:
@@ -54,7 +60,14 @@ class Experience:
             terminations=int(data.terminated.sum()),
             action_counts=counts,
             action_coverage=float(np.mean(counts > 0)) if len(counts) else _range_covered(data),
+            action_limits=value_range(data.action),
         )
+
+
+def value_range(batch: Batch) -> np.ndarray:
+    """The least and the greatest of each number in a batch, as (2, values)."""
+    values = batches.as_matrix(batch)
+    return np.stack([values.min(axis=0), values.max(axis=0)])
 
 
 def _range_covered(data: Transitions) -> float:

@@ -9,9 +9,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.models.world_model import WorldModel
-from worldmodels.simulation.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.simulation.stepper import RenderFunction, StartFunction, Stepper
 
 
@@ -27,7 +27,7 @@ def make_sb3_env(
 ) -> VecEnv:
     """A monitored `VecEnv` of `n_envs` copies that cost one model call a step.
 
-    Spaces that SB3 does not take are flattened; `RawAgent` then runs the trained agent in the real env.
+    Spaces that SB3 does not take are adapted; `RawAgent` then runs the trained agent in the real env.
     `start_fn(count, rng)` may give a batch of observations to start episodes from.
     """
     stepper = Stepper(
@@ -44,10 +44,17 @@ def make_sb3_env(
 
 
 class LearnedVecEnv(VecEnv):
-    def __init__(self, stepper: Stepper, render_mode: str | None) -> None:
-        self.stepper, self.render_mode = stepper, render_mode
-        self._observations = ObservationAdapter(copy.deepcopy(stepper.model.observation_space))
-        self._actions = ActionAdapter(copy.deepcopy(stepper.model.action_space))
+    def __init__(
+        self,
+        stepper: Stepper,
+        render_mode: str | None = None,
+        adapters: tuple[ObservationAdapter, ActionAdapter] | None = None,
+    ) -> None:
+        self.stepper, self.render_mode, model = stepper, render_mode, stepper.model
+        self._observations, self._actions = adapters or (
+            ObservationAdapter(copy.deepcopy(model.observation_space)),
+            ActionAdapter(copy.deepcopy(model.action_space), model.experience.action_range),
+        )
         self._rng = np.random.default_rng()
         self._pending: Any = None
         super().__init__(stepper.count, self._observations.space, self._actions.space)
