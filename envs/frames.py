@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
-Stream = Callable[[], Iterator[np.ndarray]]  # each call plays an unbroken run of frames from its start
+_FRAMES_AFTER_DAMAGE = 1000
+Frames = Iterator[tuple[float, np.ndarray]]  # each with the time at which it is shown
+Stream = Callable[[], Frames]  # each call plays an unbroken run of frames from its start
 
 
 def opencv() -> Any:
@@ -44,29 +46,38 @@ class Framing:
             return [partial(self._play_pictures, files) for files in _numbered_runs(path)]
         if not path.is_file():
             raise FileNotFoundError(f"There is no video at {path}. Check the path.")
+        if re.search(r"[\ud800-\udfff]", str(path.resolve())):  # OpenCV would crash
+            raise ValueError(f"The path {str(path.resolve())!a} is not UTF-8, which OpenCV needs. Rename it.")
         return [partial(self._play_video, path)]
 
-    def _play_video(self, path: Path) -> Iterator[np.ndarray]:
+    def _play_video(self, path: Path) -> Frames:
         cv2 = opencv()
         capture = cv2.VideoCapture(str(path.resolve()), cv2.CAP_FFMPEG)
+        times: list[float] = []
         try:
-            declared, count = capture.get(cv2.CAP_PROP_FRAME_COUNT), 0
+            declared, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
             while capture.grab():
-                if count % self.stride == 0:
-                    yield self._prepare(cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2GRAY), path)
-                count += 1
+                times.append(capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+                if (len(times) - 1) % self.stride == 0:
+                    frame = self._prepare(cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2GRAY), path)
+                    yield times[-1], frame
+            # A declared length may be an estimate, or count frames that a trim hides, so alone it proves nothing.
+            short = len(times) < 0.98 * declared - 2
+            damaged = short and any(capture.grab() for _ in range(_FRAMES_AFTER_DAMAGE))
         finally:
             capture.release()
-        if count == 0:
+        if not times:
             raise ValueError(f"{path} has no readable frames: it is cut off, damaged or not a video. Export it again.")
-        if count < 0.98 * declared - 2:  # some containers only estimate their length
-            raise ValueError(f"{path} is cut off: {count:,} of its {declared:,.0f} frames can be read. Copy it again.")
-        if path.suffix.lower() == ".gif" and not _ends_with(path, b"\x00;"):  # a GIF declares no length
-            raise ValueError(f"{path} is cut off: it stops after {count:,} frames, with no end mark. Copy it again.")
+        if damaged or ((short or path.suffix.lower() == ".gif") and not _is_whole(path)):
+            raise ValueError(f"{path} is cut off or damaged: it stops after {len(times):,} frames. Copy it again.")
+        if len(times) == declared > 1 and rate > 0:
+            usual = float(np.median(np.diff(times)))
+            if (end := declared / rate - usual) > times[-1] + 2 * self.stride * usual:  # the last frame is held
+                yield end, frame
 
-    def _play_pictures(self, files: list[Path]) -> Iterator[np.ndarray]:
-        for file in files[:: self.stride]:
-            yield self._prepare(_read_picture(file), file)
+    def _play_pictures(self, files: list[Path]) -> Frames:
+        for index, file in enumerate(files[:: self.stride]):
+            yield index, self._prepare(_read_picture(file), file)
 
     def _prepare(self, frame: np.ndarray, path: Path) -> np.ndarray:
         cv2, (height, width) = opencv(), frame.shape
@@ -101,10 +112,30 @@ def _read_picture(path: Path) -> np.ndarray:
     return picture
 
 
-def _ends_with(path: Path, mark: bytes) -> bool:
+def _is_whole(path: Path) -> bool:
+    """Whether a GIF, AVI, Matroska or MP4 file is as long as it says. No other kind can show that it is."""
+    size = path.stat().st_size
     with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 64))
-        return file.read().rstrip(b"\x00\r\n").endswith(mark)
+        head = file.read(128)
+        if head.startswith(b"GIF"):
+            file.seek(max(0, size - 64))
+            return file.read().rstrip(b"\x00\r\n").endswith(b"\x00;")
+        if head.startswith(b"\x1aE\xdf\xa3"):
+            segment = head.partition(b"\x18S\x80g")[2]  # its length comes next, and its first set bit gives the width
+            width = 9 - int.from_bytes(segment[:1]).bit_length()
+            return len(head) - len(segment) + width + int.from_bytes(segment[:width]) % 128**width <= size
+        end = 0
+        while end < size:  # AVI and MP4 are rows of chunks, each of which begins with its length
+            file.seek(end)
+            chunk = file.read(16)
+            if chunk.startswith(b"RIFF"):
+                end += 8 + int.from_bytes(chunk[4:8], "little")
+            elif chunk[4:8].isalpha():
+                length = int.from_bytes(chunk[:4])
+                end += max(8, int.from_bytes(chunk[8:]) if length == 1 else length or size - end)
+            else:
+                return False
+        return end == size
 
 
 def _numbered_runs(folder: Path) -> list[list[Path]]:
