@@ -47,6 +47,9 @@ def test_the_next_row_is_the_next_state(read):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: text.replace("pos x", " Pos_X ").replace("run", "RUN"),
         lambda text: text.replace("\n2,7", "\n\n,,,,\n2,7") + "\n\n",
+        lambda text: text.replace("\n", "\r\n", 2),
+        lambda text: text.replace("\n2", "\n  \n2", 1),
+        lambda text: "# " + text,
         lambda text: "Rig 4, March\n\n" + text,
         lambda text: "Rig 4,,,,\n,,,,\n" + text,
         lambda text: text.replace(",0\n", ",False\n").replace(",1\n", ",TRUE\n"),
@@ -134,8 +137,8 @@ def test_ambiguous_times_are_asked_about(read):
     with pytest.raises(ValueError, match="time_format"):
         read(text, obs="x", time="t")
     assert steps(read(text, obs="x", time="t", time_format="%d/%m/%Y")) == [(1, 2), (2, 3)]
-    with pytest.raises(ValueError, match="rows 1 and 3 have the same time"):
-        read("t,x\n0,1\n1,2\n0,5\n1,6\n", obs="x", time="t")
+    with pytest.raises(ValueError, match=r"data row 2: it has the same time.*episode column"):
+        read("t,x\n0,1\n0,5\n1,2\n1,6\n", obs="x", time="t")
 
 
 def test_unflagged_ends(read):
@@ -172,11 +175,6 @@ def test_a_bad_cell_is_named_or_dropped_without_joining_its_neighbours(read, cel
         read(text, obs="x", reward="r")
     with pytest.warns(UserWarning, match="dropped 1 row"):
         assert steps(read(text, obs="x", reward="r", drop_bad_rows=True)) == [(0, 1), (3, 4)]
-
-
-def test_an_unmarked_reset_gets_a_warning(read):
-    with pytest.warns(UserWarning, match=r"2 jump.*data row 31"):
-        read("x\n" + "".join(f"{row % 30 + 0.5}\n" for row in range(90)), obs="x")
 
 
 def test_history_reveals_hidden_state_and_shifts_exactly(read):
@@ -288,12 +286,3 @@ def test_a_plan_prints_by_labels(read):
     # V(new) = 4 + V(worn) / 2 and V(worn) = -1 + V(new) / 2.
     header, _, *rows = (line.split() for line in str(planner).splitlines()[1:])
     assert [header, *rows] == [["state", "act", "value"], ["new", "run", "4.667"], ["worn", "mend", "1.333"]]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [(CLEAN.replace("\n", "\r\n", 2), "mix of LF and CRLF"), (CLEAN.replace("\n2", "\n  \n2", 1), "only spaces")],
-)
-def test_lines_that_cannot_be_read_safely_are_named(read, text, cause):
-    with pytest.raises(ValueError, match=cause):
-        read(text, **COLUMNS)

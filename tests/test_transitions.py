@@ -94,3 +94,29 @@ def test_a_sum_with_unmasked_data_has_no_masks():
 def test_bad_masks_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         masked(**changes)
+
+
+@pytest.mark.parametrize("action", [[0.5, 1.5], [0.5, 1.5, 9.0], [0.5, 1.5, np.nan]])
+def test_without_next_obs_the_next_row_is_used(action):
+    data = from_arrays(obs={"x": [3, 4, 6]}, action=action)
+    assert (data.obs["x"].tolist(), data.next_obs["x"].tolist(), data.action.tolist()) == ([3, 4], [4, 6], [0.5, 1.5])
+
+
+def test_the_next_row_stays_inside_its_episode():
+    legal = np.eye(2)[[0, 1, 1, 0]]
+    data = from_arrays(obs=[0, 5, 1, 6], action=[0, 1, 1, 0], episode=list("abab"), action_mask=legal)
+    assert (data.obs.tolist(), data.next_obs.tolist(), data.is_start.all()) == ([0, 5], [1, 6], True)
+    assert data.next_action_mask.argmax(axis=1).tolist() == [1, 0]
+
+
+def test_a_time_limit_of_minus_one_is_none():
+    assert from_arrays(obs=[0, 1], next_obs=[1, 2], time_limit=-1).time_limit is None
+    assert from_arrays(obs=[0, 1], time_limit=-1).time_limit is None
+
+
+def test_a_sum_has_spaces_that_hold_both():
+    def within(low, high, action):
+        return from_arrays(obs=[[low], [high]], action=action, observation_space=spaces.Box(low, high, (1,)))
+
+    both = within(0, 1, [0]) + within(-2, 5, [[0.5]]) + within(0, 1, [[1.5]])
+    assert (both.observation_space, both.action_space) == (spaces.Box(-2, 5, (1,)), spaces.Box(0, 1.5, (1,), float))

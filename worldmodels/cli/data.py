@@ -10,7 +10,7 @@ import worldmodels as wm
 from worldmodels.cli import options
 from worldmodels.cli.options import COUNT, PATH
 
-_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".gz"}
+_TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".xlsx", ".gz"}
 _VIDEO_OPTIONS = {"size", "stride", "crop", "mask", "threshold", "history"}
 
 
@@ -62,7 +62,11 @@ def collect(
 @click.option("--ends", type=click.Choice(["terminated", "truncated"]), help="Table: what an unflagged end means.")
 @click.option("--labels", multiple=True, help="Table: columns to read as text though they look like numbers.")
 @click.option("--drop-bad-rows", is_flag=True, help="Table: skip rows with a blank or unreadable cell.")
-@click.option("--time-limit", type=COUNT, help="Table: the env's time limit; the longest episode otherwise.")
+@click.option("--missing", multiple=True, help="Table: numbers that stand for a blank, such as -9999; '' for none.")
+@click.option("--time-limit", type=click.IntRange(-1), help="Table: the env's time limit, or -1 for none.")
+@click.option("--interval", type=float, help="Table: keep only steps of this length in time; seconds for dates.")
+@click.option("--encoding", help="Table: the text's encoding, such as cp1252 or utf-16; utf-8 by default.")
+@click.option("--sheet", help="Table: the sheet of a workbook, if several have the columns.")
 @click.option("--separator", help="Table: the mark between cells, if it is misread.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="Table: the decimal mark, if numbers hold commas.")
 @click.option("--time-format", help="Table: the form of dates that are not year-first, such as %d/%m/%Y.")
@@ -75,9 +79,9 @@ def collect(
 @options.output("data.wmd")
 @options.force
 def import_(sources: tuple[Path, ...], out: Path, force: bool, **given: Any) -> None:
-    """Read a table, a Minari data set, or videos.
+    """Read tables, videos, or a Minari data set.
 
-    A table needs --obs. A folder of pictures is a video.
+    Tables need --obs, and no step crosses two files. A folder of pictures is a video.
     """
     given = {name: value for name, value in given.items() if value}
     options.claim(out, force, *sources, given.get("mask"))
@@ -93,14 +97,14 @@ def import_(sources: tuple[Path, ...], out: Path, force: bool, **given: Any) -> 
     )  # fmt: skip
     if stray := sorted(set(given) - allowed):
         raise click.UsageError(f"--{stray[0].replace('_', '-')} does not apply to {kind}. Leave it out.")
-    if kind != "video" and len(sources) > 1:
-        raise click.UsageError(f"Only videos can be imported several at once, and {first} is {kind}.")
+    if kind == "Minari data" and len(sources) > 1:
+        raise click.UsageError(f"Only tables and videos can be imported several at once, and {first} is {kind}.")
     if is_table:
         if "obs" not in given:
             raise click.UsageError(f"Name the columns of {first} that hold the state, with --obs.")
-        for name in {"obs", "action", "next_obs", "labels"} & set(given):
+        for name in {"obs", "action", "next_obs", "labels", "missing"} & set(given):
             given[name] = [part for text in given[name] for part in next(csv.reader([text]))]
-        _save(wm.read_table(first, **given), out)
+        _save(wm.read_table(sources, **given), out)
     else:
         _save(wm.read_minari(first) if is_minari else wm.read_video(sources, **given), out)
 

@@ -1,41 +1,51 @@
 """Two logs of one system, read apart, get their own codes and ranges. This gives them the same ones."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
 from worldmodels.data import batches
-from worldmodels.data.spaces import bounds, require_same_spaces
+from worldmodels.data.inference import MAX_DISCRETE_SPAN
+from worldmodels.data.spaces import ARRAY_SPACES, bounds, require_same_spaces
 
 Data = TypeVar("Data")
-Labels = Mapping[str, tuple[str, ...]]
+Names = tuple[str, ...]
+Labels = Mapping[str, Names]
 
 _REFIT = "Add the two logs with +, and fit a new model."
 
 
 def in_terms_of(reference: Any, data: Data) -> Data:
-    """`data` in the codes and spaces of a data set or model with the same columns, grown to hold what is new.
+    """`data` in the column order, codes and spaces of a data set or model, grown to hold what is new.
 
-    Data that has other columns, or did not come from a table, is returned as it is.
+    Data that has other columns, or did not come from a table, keeps its observations as they are.
     """
     log: Any = data
     old, wanted = log.description, reference.description
     if not old.obs_names or _columns(old) != _columns(wanted):
-        return data
+        _require_same_places(old, wanted)
+        return data if old.obs_names and wanted.obs_names else _with_actions_of(reference, data)
     labels = {name: tuple(dict.fromkeys([*known, *old.labels[name]])) for name, known in wanted.labels.items()}
-    obs, next_obs = (_recoded(array, old.obs_names, old.labels, labels) for array in (log.obs, log.next_obs))
-    action = _recoded(log.action, old.action_names, old.labels, labels)
+    states = [_recoded(array, old.obs_names, wanted.obs_names, old.labels, labels) for array in (log.obs, log.next_obs)]
+    action = _recoded(log.action, old.action_names, wanted.action_names, old.labels, labels)
+    own = _reordered(log.observation_space, old.obs_names, wanted.obs_names)
+    observation_space, (obs, next_obs) = _holding(reference.observation_space, own, *states)
+    own = _reordered(log.action_space, old.action_names, wanted.action_names)
+    action_space, (action,) = _holding(reference.action_space, own, action)
     matched: Data = dataclasses.replace(
         log,
         obs=obs,
         next_obs=next_obs,
         action=action,
-        observation_space=_holding(reference.observation_space, log.observation_space, obs, next_obs),
-        action_space=_holding(reference.action_space, log.action_space, action),
-        description=dataclasses.replace(old, labels=labels),
+        observation_space=observation_space,
+        action_space=action_space,
+        description=dataclasses.replace(
+            old, obs_names=wanted.obs_names, action_names=wanted.action_names, labels=labels
+        ),
     )
     return matched
 
@@ -44,7 +54,7 @@ def matched_to(model: Any, data: Data, name: str) -> Data:
     """`data` in the model's codes and spaces, which cannot grow."""
     matched: Any = in_terms_of(model, data)
     for column, labels in matched.description.labels.items():
-        if unseen := [label for label in labels if label not in model.description.labels.get(column, ())]:
+        if unseen := sorted(set(labels).difference(model.description.labels.get(column, ()))):
             raise ValueError(f"Column {column!r} of {name} holds {unseen[0]!r}, which is new to the model. {_REFIT}")
     remedy = _REFIT if matched is not data else None
     require_same_spaces(model, matched, "the model", name, remedy)
@@ -52,24 +62,70 @@ def matched_to(model: Any, data: Data, name: str) -> Data:
 
 
 def _columns(description: Any) -> tuple[Any, ...]:
-    return description.obs_names, description.action_names, set(description.labels)
+    return sorted(description.obs_names), sorted(description.action_names), set(description.labels)
 
 
-def _recoded(array: np.ndarray, names: tuple[str, ...], old: Labels, new: Labels) -> np.ndarray:
-    table = batches.flat(array).copy()
-    for column, name in zip(table.T, names, strict=False):
+def _require_same_places(first: Any, second: Any) -> None:
+    """Columns that cannot be matched by name go by their place, which must not mix up those that do share a name."""
+    ours, theirs = ((*about.obs_names, *about.action_names) for about in (first, second))
+    if any(name in theirs and theirs.index(name) != ours.index(name) for name in ours):
+        raise ValueError(f"The columns {list(theirs)} do not match {list(ours)}. Read the same columns of both.")
+
+
+def _with_actions_of(reference: Any, data: Data) -> Data:
+    """An idle log's one action says nothing of the space that it came from."""
+    log: Any = data
+    own, wanted = log.action_space, reference.action_space
+    if not all(isinstance(space, ARRAY_SPACES) for space in (own, wanted)) or own == wanted:
+        return data
+    if not np.array_equal(*bounds(own)) or log.action_mask is not None:
+        return data
+    space, (action,) = _holding(wanted, own, log.action)
+    matched: Data = dataclasses.replace(log, action=action, action_space=space)
+    return matched
+
+
+def _recoded(array: np.ndarray, names: Names, order: Names, old: Labels, new: Labels) -> np.ndarray:
+    table = batches.flat(array)[:, _places(names, order)].copy()
+    for column, name in zip(table.T, order, strict=False):
         if name in old:
-            column[:] = np.array([new[name].index(label) for label in old[name]])[column.astype(np.int64)]
+            codes = {label: code for code, label in enumerate(new[name])}
+            column[:] = np.array([codes[label] for label in old[name]])[column.astype(np.int64)]
     return table.reshape(array.shape)
 
 
-def _holding(wanted: Any, own: Any, *arrays: np.ndarray) -> gym.Space:
-    """`wanted`, grown to hold the arrays. If it is of another kind, `own` is grown, and the two stay unequal."""
-    start = wanted if (type(wanted), wanted.shape, wanted.dtype) == (type(own), own.shape, own.dtype) else own
-    limits = np.concatenate([bounds(start), *arrays])
-    low, high = limits.min(axis=0), limits.max(axis=0)
-    if isinstance(own, gym.spaces.Box):
-        return gym.spaces.Box(low, high, dtype=own.dtype)
-    kind: Any = type(own)
-    space: gym.Space = kind(high - low + 1, start=low)
+def _places(names: Names, order: Names) -> Any:
+    return slice(None) if names == order else [names.index(name) for name in order]
+
+
+def _reordered(space: Any, names: Names, order: Names) -> gym.Space:
+    return space if names == order else _spanning(space, *(bound[_places(names, order)] for bound in bounds(space)))
+
+
+def _holding(wanted: Any, own: Any, *arrays: np.ndarray) -> tuple[gym.Space, list[np.ndarray]]:
+    """`wanted`, grown to hold the arrays, and the arrays in its form. If it cannot hold them, `own` is grown."""
+    start = wanted if _can_hold(wanted, own, arrays) else own
+    cast = [array.astype(start.dtype, copy=False).reshape(len(array), *start.shape) for array in arrays]
+    limits = np.concatenate([bounds(start), *cast])
+    return _spanning(start, limits.min(axis=0), limits.max(axis=0)), cast
+
+
+def _can_hold(wanted: Any, own: Any, arrays: Sequence[np.ndarray]) -> bool:
+    if not isinstance(wanted, ARRAY_SPACES) or math.prod(wanted.shape) != math.prod(own.shape):
+        return False
+    if isinstance(wanted, gym.spaces.MultiBinary):
+        return False
+    if isinstance(own, gym.spaces.Box) and not isinstance(wanted, gym.spaces.Box):
+        # A short log may hold too few ids to show that they are ids, but a count that outgrows its range is a Box.
+        low, high = bounds(wanted)
+        if (high - low).max() < MAX_DISCRETE_SPAN and not np.array_equal(own.low, own.high):
+            return False
+    with np.errstate(invalid="ignore"):
+        return all(np.array_equal(array.astype(wanted.dtype).astype(array.dtype), array) for array in arrays)
+
+
+def _spanning(like: Any, low: np.ndarray, high: np.ndarray) -> gym.Space:
+    if isinstance(like, gym.spaces.Box):
+        return gym.spaces.Box(np.asarray(low), np.asarray(high), dtype=low.dtype.type)
+    space: gym.Space = type(like)(high - low + 1, start=low)
     return space

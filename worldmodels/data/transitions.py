@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.data import batches, inference
+from worldmodels.data import batches, export, inference, summary
+from worldmodels.data.arrays import link_arrays
 from worldmodels.data.batches import Batch
+from worldmodels.data.interleaving import UNORDERED, count_envs
 from worldmodels.data.matching import in_terms_of
 from worldmodels.data.spaces import as_batch, leaf_spaces, mask_space, require_same_spaces
 from worldmodels.storage import container
@@ -33,6 +35,10 @@ class Description:
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a text column's labels, by their code
     frames: int = 0  # how many frames the last axis of `obs` stacks, oldest first; 0 if it is no stack
     source: str = ""  # what a reader kept of its files
+    column_names: Mapping[str, str] = field(
+        default_factory=dict
+    )  # a table's own names for "reward", "next_x" and so on
+    report: tuple[tuple[str, str], ...] = ()  # how the source was read, as (topic, text)
 
     def name_obs(self, obs: Any) -> dict[str, Any]:
         """One observation by column name, with text labels in place of their codes."""
@@ -100,7 +106,7 @@ class Transitions:
         cls,
         *,
         obs: Batch,
-        next_obs: Batch,
+        next_obs: Batch = None,
         action: Batch = None,
         reward: Any = None,
         terminated: Any = None,
@@ -115,8 +121,16 @@ class Transitions:
         """Build a data set from arrays with one row a transition. Missing spaces are inferred.
 
         An episode ends at a flag, at a new `episode` id (ids may interleave), and wherever a row's
-        `next_obs` is not the next row's `obs`. The time limit defaults to the longest episode.
+        `next_obs` is not the next row's `obs`. Without `next_obs`, the episode's next row is used, as in a table.
+        The time limit defaults to the longest episode, and -1 means none.
         """
+        if next_obs is None:
+            flags = {"terminated": terminated, "truncated": truncated, "episode": episode}
+            masks = {"action_mask": action_mask, "next_action_mask": next_action_mask}
+            steps, links = link_arrays({"obs": obs, "action": action, "reward": reward} | flags | masks)
+            spaces: dict[str, Any] = {"observation_space": observation_space, "action_space": action_space}
+            data = cls.from_arrays(**steps, **spaces, time_limit=time_limit)
+            return data._reporting(links.warnings, *summary.count_lines(links.counts))
         if observation_space is None:
             observation_space = inference.infer_space(obs, next_obs)
         obs = as_batch(observation_space, obs, "obs", bounded=False)
@@ -125,7 +139,7 @@ class Transitions:
             raise ValueError("The arrays hold no transitions. Pass at least one row.")
         if action is None:
             action, action_space = np.zeros(rows, np.int64), action_space or gym.spaces.Discrete(1)
-        unordered = cls(
+        data = cls(
             obs=obs,
             next_obs=next_obs,
             action=action,
@@ -139,20 +153,31 @@ class Transitions:
             action_mask=action_mask,
             next_action_mask=next_action_mask,
         )
-        data = unordered
+        description = Description(frames=inference.stacked_frames(data.obs, data.next_obs))
+        return dataclasses.replace(data, description=description)._in_episodes(episode is not None, time_limit)
+
+    def _in_episodes(self, has_ids: bool, time_limit: int | None) -> Self:
+        """These rows, which hold their ids in `episode`, grouped into episodes."""
+        data, envs = self, 1 if has_ids else count_envs(self.obs, self.next_obs, self.terminated | self.truncated)
+        if envs > 1:
+            data = dataclasses.replace(data, episode=np.arange(len(data)) % envs)
         if (np.diff(data.episode) < 0).any():
-            order = np.argsort(data.episode, kind="stable")
-            data = dataclasses.replace(data, **data._take(order))
+            data = dataclasses.replace(data, **data._take(np.argsort(data.episode, kind="stable")))
+            envs = count_envs(data.obs, data.next_obs, data.terminated | data.truncated) if has_ids else envs
         is_start = np.r_[True, (np.diff(data.episode) != 0) | (data.terminated | data.truncated)[:-1]]
         first = is_start | ~np.r_[False, data._continues()[:-1]]
-        numbers = np.cumsum(first) - 1
         # With ids, a break inside an episode is a gap in the log; without, it is the only sign of a reset.
-        is_start = first if episode is None else is_start
-        longest = int(np.bincount(np.cumsum(is_start)).max())
-        description = Description(frames=inference.stacked_frames(data.obs, data.next_obs))
-        return dataclasses.replace(
-            data, episode=numbers, is_start=is_start, time_limit=time_limit or longest, description=description
-        )
+        is_start = (is_start if has_ids else first) & (envs > 0)
+        longest = int(np.bincount(np.cumsum(is_start)).max()) if envs else None
+        limit = inference.choose_time_limit(time_limit, longest)
+        data = dataclasses.replace(data, episode=np.cumsum(first) - 1, is_start=is_start, time_limit=limit)
+        return data if envs or time_limit else data._reporting([UNORDERED])
+
+    def _reporting(self, notes: list[str], *lines: tuple[str, str]) -> Self:
+        for note in notes:
+            warnings.warn(f"from_arrays: {note}", stacklevel=3)
+        report = (*lines, *(("warning", note) for note in notes))
+        return dataclasses.replace(self, description=dataclasses.replace(self.description, report=report))
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -165,7 +190,10 @@ class Transitions:
         return dataclasses.replace(self, **picked | {"episode": np.r_[0, np.cumsum(breaks)][: len(index)]})
 
     def __add__(self, other: "Transitions") -> Self:
-        """Both data sets. If only one has action masks, the sum has none, and a warning says so."""
+        """Both data sets, matched by column name, in spaces that hold both.
+
+        If only one has action masks, the sum has none, and a warning says so.
+        """
         if not isinstance(other, Transitions):
             return NotImplemented
         second = in_terms_of(self, other)
@@ -185,6 +213,10 @@ class Transitions:
         return dataclasses.replace(
             first,
             **joined,
+            observation_space=inference.widen(first.observation_space, second.observation_space),
+            description=dataclasses.replace(
+                first.description, report=first.description.report + second.description.report
+            ),
             action_space=inference.widen(first.action_space, second.action_space),
             time_limit=None if None in limits else max(filter(None, limits)),
         )
@@ -226,20 +258,12 @@ class Transitions:
         loaded: Self = container.read(path, "data set", build)
         return loaded
 
+    def to_frame(self, library: Literal["pandas", "polars"] = "pandas") -> Any:
+        """A data frame with a row for each transition, under the table's own column names and labels."""
+        return export.to_frame(self, library)
+
     def __repr__(self) -> str:
-        if not len(self):
-            return f"Transitions: none, for {self.observation_space} and {self.action_space}"
-        lines = {
-            "observations": " ".join([str(self.observation_space), *self.description.obs_names[:12]]),
-            "actions": " ".join([str(self.action_space), *self.description.action_names[:12]]),
-            "rewards": f"{self.reward.min():.4g} to {self.reward.max():.4g}, mean {self.reward.mean():.4g}",
-            "ends": f"{self.terminated.sum():,} terminated, {self.truncated.sum():,} truncated",
-            "time limit": self.time_limit or "none",
-        }
-        if self.description.source:
-            lines["source"] = self.description.source
-        heading = f"Transitions: {len(self):,} steps in {np.count_nonzero(np.diff(self.episode)) + 1:,} episodes"
-        return "\n".join([heading, *(f"  {name:<13}{' '.join(str(text).split())}" for name, text in lines.items())])
+        return summary.summarise(self)
 
     def _take(self, rows: np.ndarray) -> dict[str, Any]:
         names = _ROW_FIELDS if self.action_mask is None else _ROW_FIELDS + _MASKS

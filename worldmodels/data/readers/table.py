@@ -1,26 +1,33 @@
-"""A log in a table file, as transitions."""
+"""A log in tables, as transitions."""
 
-import contextlib
 import dataclasses
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-import gymnasium as gym
 import numpy as np
 
-from worldmodels.data.inference import infer_space
-from worldmodels.data.readers.log import Links, Log, link_rows, suspected_resets
+from worldmodels.data.clock import RowError
+from worldmodels.data.episodes import Links, Log, blank_rows, finite_rows, link_rows
+from worldmodels.data.inference import choose_time_limit, typed_columns
+from worldmodels.data.readers import table_checks
+from worldmodels.data.readers.history import with_history
+from worldmodels.data.readers.resets import suspected_resets
 from worldmodels.data.readers.table_cells import Cells, Role, read_cells
-from worldmodels.data.readers.table_file import Dialect, TableFile
+from worldmodels.data.readers.table_file import Dialect, EmptyTable, Table, workspace
+from worldmodels.data.summary import count_lines, printable
 from worldmodels.data.transitions import Description, Transitions
 
 Names = str | Sequence[str]
 
+_ROLES: dict[str, Role] = {"episode": "id", "time": "time", "terminated": "flag", "truncated": "flag"}
+_ROLES |= {"reward": "number", "next_obs": "value", "action": "value", "obs": "value"}
+
 
 def read_table(
-    path: str | Path,
+    source: Any = None,
     *,
     obs: Names,
     action: Names | None = None,
@@ -34,109 +41,204 @@ def read_table(
     history: int = 1,
     drop_bad_rows: bool = False,
     time_limit: int | None = None,
+    interval: float | None = None,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
     separator: str | None = None,
     decimal: str | None = None,
     time_format: str | None = None,
     labels: Sequence[str] = (),
+    missing: Sequence[float] | None = None,
+    path: str | Path | None = None,
 ) -> Transitions:
-    """Read CSV, TSV, Parquet or JSON Lines. The arguments up to `time` name columns; docs/logs.md has the rules.
+    """Read CSV, TSV, Parquet, JSON Lines, .xlsx, a pandas or Polars frame, or a list of these.
 
+    The arguments from `obs` to `time` name columns; docs/logs.md has the rules. `path` is another name for `source`.
     Without `next_obs`, the episode's next row is used. `ends` says what an episode's end without a flag means.
     `history` puts that many steps' states, and the actions between them, into each observation.
     `drop_bad_rows` skips rows with a blank or unreadable cell, without joining their neighbours.
+    Printing the result shows how each column was read and what became of each row.
     """
-    state, actions, following = _listed(obs), _listed(action), _listed(next_obs)
+    if (source is None) == (path is None):
+        raise TypeError("read_table needs one source: a path, a data frame, or a list of them.")
+    chosen = (episode, time, terminated, truncated, reward, next_obs, action, obs)
+    names = dict(zip(_ROLES, map(_listed, chosen), strict=True))
+    _check_request(names, ends, history, interval)
+    dialect = Dialect(
+        encoding=encoding,
+        sheet=sheet,
+        separator=separator,
+        decimal=decimal,
+        time_format=time_format,
+        labels=_listed(labels),
+        missing=None if missing is None else np.ravel(missing).astype(float).tolist(),
+    )
+    roles = {name: role for role, columns in names.items() for name in columns}
+    twins = {later: now for later, now in zip(names["next_obs"], names["obs"], strict=False) if roles[later] != "obs"}
+    with workspace() as (db, folder):
+        tables, skipped = _open(path if source is None else source, list(roles), dialect, db, folder)
+        cells = read_cells(tables, {name: _ROLES[role] for name, role in roles.items()}, twins, dialect)
+        _check_numbers(cells, roles, dialect)
+        title = tables[0].name + (f" and {len(tables) - 1:,} more" if len(tables) > 1 else "")
+        try:
+            links = link_rows(_log(cells, names), ends, drop_bad_rows=drop_bad_rows, interval=interval)
+        except RowError as error:
+            cause = f"{cells.place(error.row)}: {error}" if str(error) else None
+            raise ValueError(cause or table_checks.describe_bad_row(cells, error.row, roles)) from None
+        except ValueError as error:
+            raise ValueError(f"{title}: {error}") from None
+    description = _describe(cells, names, links, title)
+    data = _transitions(cells, names, links, description, choose_time_limit(time_limit, links.longest))
+    notes = [*skipped, *links.warnings]
+    if not names["next_obs"] and len(jumps := suspected_resets(data)):
+        notes.append(
+            f"{len(jumps):,} jump(s) look like unmarked resets, the first into "
+            f"{cells.place(links.next_rows[jumps].min())}. If they are, name an episode or end column."
+        )
+    for note in notes:
+        warnings.warn(f"{title}: {note}", stacklevel=2)
+    if history > 1:
+        data = with_history(data, history)
+        links.counts["rows"] |= {"steps": len(data), "dropped as their past is in a gap": len(links.rows) - len(data)}
+    report = (*description.report, *count_lines(links.counts), *(("warning", note) for note in notes))
+    return dataclasses.replace(data, description=dataclasses.replace(data.description, report=report))
+
+
+def _listed(names: Any) -> list[str]:
+    """A frame's columns may be named by numbers."""
+    many = isinstance(names, Iterable) and not isinstance(names, str)
+    return list(map(str, names)) if many else [] if names is None or names == "" else [str(names)]
+
+
+def _check_request(names: dict[str, list[str]], ends: str | None, history: int, interval: float | None) -> None:
+    state, following = names["obs"], names["next_obs"]
     if not state or (following and len(following) != len(state)):
         raise ValueError(
-            f"obs needs at least one column, and next_obs one for each of them; got {obs!r} and {next_obs!r}."
+            f"obs needs at least one column, and next_obs one for each of them; got {state} and {following}."
         )
     if ends not in (None, "terminated", "truncated") or history < 1:
         raise ValueError(
             f"ends must be 'terminated' or 'truncated', and history at least 1; got {ends!r} and {history}."
         )
-    others: list[tuple[str | None, Role]] = [(episode, "id"), (time, "time"), (terminated, "flag"), (truncated, "flag")]
-    roles: dict[str, Role] = {name: role for name, role in [*others, (reward, "number")] if name}
-    roles |= dict.fromkeys([*state, *actions, *following], "value")
-    dialect = Dialect(separator=separator, decimal=decimal, time_format=time_format, labels=_listed(labels))
-    with contextlib.closing(TableFile(Path(path), list(roles), dialect)) as table:
-        cells = read_cells(
-            table, roles, {later: now for later, now in zip(following, state, strict=False) if later not in state}
-        )
+    if interval is not None and not (names["time"] and interval > 0):
+        raise ValueError(f"interval must be positive, and needs a time column; got {interval}.")
+    for role, columns in names.items():
+        if _ROLES[role] != "value" and len(columns) > 1:
+            raise ValueError(f"{role} takes one column, got {columns}. Combine them into one.")
 
-        def block(names: Sequence[str]) -> np.ndarray | None:
-            return np.hstack([cells.values[name] for name in names]) if names else None
 
-        def column(name: str | None) -> np.ndarray | None:
-            return cells.values[name][:, 0] if name else None
-
-        singles = map(column, (reward, terminated, truncated, episode, time))
-        log = Log(block(state), block(actions), block(following), *singles)  # type: ignore[arg-type]
+def _open(source: Any, wanted: list[str], dialect: Dialect, db: Any, folder: Path) -> tuple[list[Table], list[str]]:
+    """The tables that have rows, and a note for each of the others."""
+    single = (
+        isinstance(source, str | os.PathLike) or hasattr(type(source), "columns") or not isinstance(source, Iterable)
+    )
+    sources = [source] if single else list(source)
+    tables, skipped, seen = [], [], set()
+    for index, item in enumerate(sources):
+        if isinstance(item, str | os.PathLike):
+            item, name = Path(item), printable(item)
+            if item.resolve() in seen:
+                skipped.append(f"skipped {name}, which is listed twice.")
+                continue
+            seen.add(item.resolve())
+        elif type(item).__module__.partition(".")[0] in ("pandas", "polars") and hasattr(type(item), "columns"):
+            name = "the frame" if single else f"frame {index + 1}"
+        else:
+            raise TypeError(
+                f"read_table takes paths and pandas or Polars frames, got {type(item).__name__}. "
+                "For arrays, use Transitions.from_arrays."
+            )
         try:
-            links = link_rows(log, ends, drop_bad_rows)
-        except Log.BadRow as bad:
-            raise ValueError(_bad_cell(table, cells, roles, bad.row)) from None
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-    names = _value_names(cells, state), _value_names(cells, actions)
-    texts = {name: cells.labels[name] for name in [*state, *actions] if name in cells.labels}
-    cells.values.clear()
-    for note in [*links.warnings, *suspected_resets(log, links)]:
-        warnings.warn(f"{path}: {note}", stacklevel=2)
-    summary = f"{len(log.obs):,} rows" + (f", {links.dropped:,} dropped for bad cells" if links.dropped else "")
-    description = Description(obs_names=names[0], action_names=names[1], labels=texts, source=summary)
-    data = _transitions(log, links, description, time_limit)
-    return data if history == 1 else _with_history(data, history)
+            tables.append(Table(item, name, wanted, dialect, db, folder / str(index)))
+        except EmptyTable:
+            if not tables and index == len(sources) - 1:
+                raise
+            skipped.append(f"skipped {name}, which has no rows.")
+    if not tables:
+        raise ValueError("There is no table with rows to read. Check the list of paths.")
+    return tables, skipped
 
 
-def _listed(names: Names | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or [])
+def _check_numbers(cells: Cells, roles: dict[str, str], dialect: Dialect) -> None:
+    for name, column in cells.columns.items():
+        if column.kind == "number" and dialect.decimal is None:
+            table_checks.require_no_thousands_points(cells, name)
+        # A reward of -999 is usually meant.
+        if column.kind in ("number", "list") and _ROLES[roles[name]] == "value" and dialect.missing is None:
+            table_checks.require_no_missing_codes(cells, name)
 
 
-def _value_names(cells: Cells, columns: list[str]) -> tuple[str, ...]:
-    widths = {name: range(cells.values[name].shape[1]) for name in columns}
-    return tuple(f"{name}[{index}]" if name in cells.lists else name for name in columns for index in widths[name])
+def _log(cells: Cells, names: dict[str, list[str]]) -> Log:
+    def parts(*roles: str) -> list[np.ndarray]:
+        return [cells.columns[name].values for role in roles for name in names[role]]
 
+    def single(role: str) -> Any:
+        return parts(role)[0][:, 0] if names[role] else None
 
-def _bad_cell(table: TableFile, cells: Cells, roles: dict[str, Role], row: int) -> str:
-    def is_bad(name: str) -> bool:
-        values = cells.values[name][row]
-        return not (np.isin(values, (0, 1)) if roles[name] == "flag" else np.isfinite(values)).all()
-
-    name = next(filter(is_bad, reversed(roles)))
-    text = table.text_at(name, row)
-    expected = {
-        "flag": "0, 1, True or False",
-        "id": "an episode id",
-        "time": "a number or a year-first date (for other dates pass time_format, such as '%d/%m/%Y')",
-    }.get(roles[name], "a label" if name in cells.labels else "a number")
-    if name in cells.lists:
-        expected = f"a list of {cells.values[name].shape[1]} numbers"
-    return (
-        f"{table.path}, data row {row + 1}, column {name!r}: expected {expected}, found "
-        f"{repr(text[:60]) if text else 'a blank'}. "
-        "Mend it, or skip such rows with drop_bad_rows=True (--drop-bad-rows)."
+    has_step = finite_rows(cells.rows, *parts("action", "reward", "next_obs"))
+    for flag in parts("terminated", "truncated"):
+        has_step &= (flag[:, 0] == 0) | (flag[:, 0] == 1)
+    time, clock = single("time"), cells.columns[names["time"][0]] if names["time"] else None
+    if clock and clock.lost_digits is not None:
+        time = time - np.nanmin(time) + clock.lost_digits[:, 0]
+    return Log(
+        has_state=finite_rows(cells.rows, *parts("obs")),
+        has_step=has_step,
+        no_step=blank_rows(cells.rows, *(parts("action", "next_obs") or parts("reward"))),
+        terminated=single("terminated") == 1 if names["terminated"] else None,
+        truncated=single("truncated") == 1 if names["truncated"] else None,
+        episode=single("episode"),
+        time=time,
+        time_of_day=bool(clock and clock.kind == "time of day"),
+        states=(np.hstack(parts("obs")), np.hstack(parts("next_obs"))) if names["next_obs"] else None,
+        file_starts=cells.starts,
     )
 
 
-def _typed(*arrays: np.ndarray, bounded: bool = False) -> tuple[gym.Space, list[np.ndarray]]:
-    """Columns that hold only whole numbers are integers, however they were written: spreadsheets drop a '.0'."""
-    if all((array == np.rint(array)).all() and np.abs(array).max() < 2**53 for array in arrays):
-        arrays = tuple(array.astype(np.int64) for array in arrays)
-    space = infer_space(*arrays, bounded=bounded)
-    if isinstance(space, gym.spaces.MultiDiscrete) and space.shape == (1,):
-        return gym.spaces.Discrete(space.nvec[0], start=space.start[0]), [array[:, 0] for array in arrays]
-    return space, list(arrays)
+def _describe(cells: Cells, names: dict[str, list[str]], links: Links, title: str) -> Description:
+    def value_names(role: str) -> tuple[str, ...]:
+        columns = ((name, cells.columns[name]) for name in names[role])
+        return tuple(f"{name}[{i}]" if c.kind == "list" else name for name, c in columns for i in range(c.width))
+
+    report = [("source", title + (f", with {cells.empty_rows:,} empty row(s) skipped" if cells.empty_rows else ""))]
+    for name in names["time"]:
+        column = cells.columns[name]
+        first, last = np.nanmin(column.values), np.nanmax(column.values)
+        span = f"{first:.12g} to {last:.12g}, every {links.interval:.4g}"
+        if column.kind != "number":
+            cut = 11 if column.kind == "time of day" else 0
+            span = " to ".join(str(np.datetime64(int(end), "s"))[cut:] for end in (first, last))
+            span += f", every {links.interval:.6g} s"
+        report.append(("time", f"{name}: {column.kind}, {span}"))
+    report += [
+        (role, ", ".join(names[role])) for role in ("next_obs", "episode", "terminated", "truncated") if names[role]
+    ]
+    own_names = {f"next_{now}": later for now, later in zip(value_names("obs"), value_names("next_obs"), strict=False)}
+    own_names |= {role: name for role in ("reward", "terminated", "truncated") for name in names[role]}
+    labels = {name: cells.columns[name].labels for name in [*names["obs"], *names["action"]]}
+    return Description(
+        obs_names=value_names("obs"),
+        action_names=value_names("action"),
+        labels={name: texts for name, texts in labels.items() if texts},
+        column_names=own_names,
+        report=tuple(report),
+    )
 
 
-def _transitions(log: Log, links: Links, description: Description, time_limit: int | None) -> Transitions:
+def _transitions(
+    cells: Cells, names: dict[str, list[str]], links: Links, description: Description, time_limit: int | None
+) -> Transitions:
+    for name in set(cells.columns).difference(*(names[role] for role in ("obs", "next_obs", "action", "reward"))):
+        del cells.columns[name]  # to make room
     rows = links.rows
-    next_obs = log.obs[links.next_rows] if log.next_obs is None else log.next_obs[rows]
-    observation_space, (obs, next_obs) = _typed(log.obs[rows], next_obs)
-    action_space, (action,) = _typed(np.zeros((len(rows), 1)) if log.action is None else log.action[rows], bounded=True)
+    states = [(names["obs"], rows), (names["next_obs"] or names["obs"], links.next_rows)]
+    observation_space, (obs, next_obs) = typed_columns(*_gather(cells, states))
+    actions = _gather(cells, [(names["action"], rows)]) if names["action"] else [np.zeros((len(rows), 1), np.int64)]
+    action_space, (action,) = typed_columns(*actions, bounded=True)
     return Transitions(
         obs=obs,
         action=action,
-        reward=np.zeros(len(rows)) if log.reward is None else log.reward[rows],
+        reward=cells.columns[names["reward"][0]].values[rows, 0] if names["reward"] else np.zeros(len(rows)),
         next_obs=next_obs,
         terminated=links.terminated,
         truncated=links.truncated,
@@ -144,33 +246,31 @@ def _transitions(log: Log, links: Links, description: Description, time_limit: i
         is_start=links.is_start,
         observation_space=observation_space,
         action_space=action_space,
-        time_limit=time_limit or links.longest,
+        time_limit=time_limit,
         description=description,
     )
 
 
-def _with_history(data: Transitions, history: int) -> Transitions:
-    """Append each past step's state and action, newest first.
-
-    Before an episode's start, its first state and the least action stand in. After a gap nothing can, so the
-    rows whose past lies in the gap are left out.
-    """
-    index, old = np.arange(len(data)), data.description
-    first = np.searchsorted(data.episode, data.episode)
-    obs, next_obs = (array.reshape(len(data), -1) for array in (data.obs, data.next_obs))
-    action = data.action.reshape(len(data), -1)[:, : len(old.action_names)]
-
-    def past(lag: int) -> list[np.ndarray]:
-        rows = np.maximum(index - lag, first)
-        return [obs[rows], np.where((index - lag >= first)[:, None], action[rows], action.min(axis=0))]
-
-    lags = range(1, history)
-    space, (obs, next_obs) = _typed(
-        np.hstack([obs, *(part for lag in lags for part in past(lag))]),
-        np.hstack([next_obs, *(part for lag in lags for part in past(lag - 1))]),
-    )
-    added = {f"{name}[t-{lag}]": name for lag in lags for name in (*old.obs_names, *old.action_names)}
-    labels = {**old.labels, **{new: old.labels[name] for new, name in added.items() if name in old.labels}}
-    description = dataclasses.replace(old, obs_names=(*old.obs_names, *added), labels=labels)
-    stacked = dataclasses.replace(data, obs=obs, next_obs=next_obs, observation_space=space, description=description)
-    return stacked[data.is_start[first] | (index - first >= history - 1)]
+def _gather(cells: Cells, blocks: list[tuple[list[str], np.ndarray]]) -> list[np.ndarray]:
+    """Each block's columns side by side, at its rows. All are int64 if a float would lose digits of one."""
+    arrays = []
+    for names, rows in blocks:
+        columns = [values for name in names for values in cells.columns[name].values.T]
+        arrays.append(np.empty((len(rows), len(columns))))
+        for target, values in zip(arrays[-1].T, columns, strict=True):
+            target[:] = values[rows]
+    lost = {name: cells.columns[name].lost_digits for names, _ in blocks for name in names}
+    long = {name: digits for name, digits in lost.items() if digits is not None}
+    if long and not any((array % 1).any() or np.abs(array).max() >= 2**63 for array in arrays):
+        return [
+            array.astype(np.int64)
+            + np.hstack([long.get(name, np.zeros(cells.columns[name].values.shape, np.int8)) for name in names])[rows]
+            for array, (names, rows) in zip(arrays, blocks, strict=True)
+        ]
+    for name, digits in long.items():
+        if digits.any():
+            raise ValueError(
+                f"{cells.place(int(digits.any(axis=1).argmax()))}, column {name!r}: the integer is too long to be held "
+                "exactly in one array with fractions. Pass the column as time=, or subtract its first value."
+            )
+    return arrays
