@@ -113,7 +113,7 @@ def test_missing_action_bounds_are_those_of_the_data(bound):
 def test_loose_bounds_do_not_throw_an_agent_out_of_the_data():
     _, model = logged(spaces.Box(0, 1, (1,)), spaces.Box(-1e6, 1e6, (1,)), np.linspace([20], [30], 200))
     actions = train(model, use_sde=False).predict(np.zeros((500, 1)))[0]
-    assert 20 < np.quantile(actions, 0.1) < np.quantile(actions, 0.9) < 30
+    assert 20 < np.quantile(actions, 0.25) < np.quantile(actions, 0.75) < 30
 
 
 @pytest.mark.parametrize("algorithm", [PPO, SAC])

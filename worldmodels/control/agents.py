@@ -18,13 +18,16 @@ from worldmodels.control.settings import N_ENVS, require_suitable, settings_for
 from worldmodels.control.units import ActionUnits, InAgentUnits, measure_observations, reward_units
 from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
+from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.models.training import one_thread
 from worldmodels.models.world_model import WorldModel
 from worldmodels.simulation.sb3 import LearnedVecEnv
-from worldmodels.simulation.stepper import Stepper
+from worldmodels.simulation.stepper import StartFunction, Stepper
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+_TRUE_STARTS = 0.25  # the share of branching rollouts that begin where real episodes do
+_FEW_STARTS = 100
 
 
 def train_agent(
@@ -43,13 +46,29 @@ def train_agent(
     if not steps >= 1:
         raise ValueError(f"steps must be at least 1, got {steps!r}.")
     trainer = AgentTrainer(algorithm, model, model.experience.action_range, options)
+    # A few starts, none seen twice, are a thin sample of the real ones, and an agent would learn only those.
+    counts = model.experience.start_counts
+    is_thin = len(counts) < _FEW_STARTS and counts.max() == 1
+    start_fn = branching_from(model.experience.examples[0], model) if is_thin else None
     bar = tqdm(total=steps, desc=algorithm.__name__, unit="step", unit_scale=True, disable=not progress, leave=False)
     with bar:
         try:
-            return trainer.train(model, steps, seed, callback=_Progress(bar))
+            return trainer.train(model, steps, seed, callback=_Progress(bar), start_fn=start_fn)
         except KeyboardInterrupt as interrupt:
             interrupt.partial = trainer.agent  # type: ignore[attr-defined]
             raise
+
+
+def branching_from(visited: Batch, model: WorldModel) -> StartFunction:
+    """Starts that are mostly states in `visited`, and otherwise the model's own."""
+
+    def draw(count: int, rng: np.random.Generator) -> Batch:
+        starts = model.sample_starts(count, rng)
+        branching = rng.random(count) >= _TRUE_STARTS
+        batches.put(starts, branching, batches.take(visited, rng.integers(batches.size(visited), size=branching.sum())))
+        return starts
+
+    return draw
 
 
 class AgentTrainer:

@@ -14,10 +14,8 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tqdm.auto import tqdm
 
-from worldmodels.control.agents import AgentTrainer
+from worldmodels.control.agents import AgentTrainer, branching_from
 from worldmodels.control.real_steps import RealSteps
-from worldmodels.data import batches
-from worldmodels.data.batches import Batch
 from worldmodels.data.collect import opened
 from worldmodels.data.policies import RawAgent
 from worldmodels.data.randomness import spawn_seeds
@@ -28,8 +26,6 @@ from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, imagined_return
 from worldmodels.models.experience import value_range
 from worldmodels.models.families import SHAPE_OPTIONS, SmallDataWarning, check_family, fit
 from worldmodels.models.world_model import WorldModel
-
-_TRUE_STARTS = 0.25  # the share of imagined rollouts that begin where real episodes do
 
 
 class Round(NamedTuple):
@@ -128,13 +124,7 @@ class _Learner:
     ) -> DynaResult:
         fit_seed, agent_seed, score_seed = spawn_seeds(seed, 3)
         model = self._refit(data, last.model if last else None, fit_seed)
-
-        def visited(count: int, rng: np.random.Generator) -> Batch:
-            starts = model.sample_starts(count, rng)
-            branching = rng.random(count) >= _TRUE_STARTS
-            batches.put(starts, branching, batches.take(data.obs, rng.integers(len(data), size=branching.sum())))
-            return starts
-
+        visited = branching_from(data.obs, model)
         length = min(self.rollout_length, model.time_limit or DEFAULT_TIME_LIMIT)
         # A resumed run has a new agent, which makes up for the rounds that it missed.
         steps = self.imagined_steps * (1 if last else min(round_number, 4))

@@ -68,9 +68,10 @@ class _Columns(nn.Module):
         if len(space.shape) > 1 and space.is_bounded() and np.ptp(space.low) == np.ptp(space.high) == 0:
             centre, scale = values.min(), values.max() - values.min()  # the cells of a picture share one unit
         else:
-            # By its deviation alone, a column that is rarely set would become huge when it is.
-            centre = values.mean(0)
-            scale = torch.maximum(values.std(0, correction=0), (values.amax(0) - values.amin(0)) / 4)
+            # The mean would follow where the logged policy lingered, which is seldom where a good one goes.
+            low, high = values.aminmax(dim=0)
+            centre = torch.where(values.median(0).values == low, low, (low + high) / 2)  # a rare flag stays at 0
+            scale = torch.maximum(values.std(0, correction=0), (high - low) / 4)  # and does not become huge when set
         self.centre.copy_(centre)
         self.scale.copy_(torch.where(scale > 1e-7 * centre.abs(), scale, centre.abs().clamp(min=1)))
 

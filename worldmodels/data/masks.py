@@ -26,7 +26,7 @@ def mask_reader(env: Any, info: dict[str, Any]) -> MaskReader | None:
     def read(info: dict[str, Any]) -> np.ndarray:
         if method is None and vector:
             return masks_in(info, env.num_envs, width)
-        given = method() if method else info.get("action_mask")
+        given: Any = method() if method else info.get("action_mask")
         return np.array([_checked(mask, width) for mask in (given if vector else [given])])
 
     try:
