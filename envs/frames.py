@@ -123,7 +123,7 @@ def _is_whole(path: Path) -> bool:
         if head.startswith(b"\x1aE\xdf\xa3"):
             segment = head.partition(b"\x18S\x80g")[2]  # its length comes next, and its first set bit gives the width
             width = 9 - int.from_bytes(segment[:1]).bit_length()
-            return len(head) - len(segment) + width + int.from_bytes(segment[:width]) % 128**width <= size
+            return len(head) - len(segment) + width + int.from_bytes(segment[:width]) % (1 << 7 * width) <= size
         end = 0
         while end < size:  # AVI and MP4 are rows of chunks, each of which begins with its length
             file.seek(end)

@@ -111,6 +111,11 @@ def test_columns_aligned_by_spaces(read):
     assert (data.next_obs.ravel().tolist(), data.description.labels) == ([10.5, -1], {"mode": ("go on", "stop")})
 
 
+def test_a_file_of_many_buffers_keeps_its_order(tmp_path):
+    pl.DataFrame({"e": "run", "x": np.arange(200_000), "note": "-" * 300}).write_csv(tmp_path / "log.csv")
+    assert_same(wm.read_table(tmp_path / "log.csv", obs="x", episode="e").obs[:, 0], np.arange(199_999))
+
+
 def test_json_with_many_keys(read):
     text = "".join(json.dumps({f"k{key}": row + key for key in range(250)}) + "\n" for row in range(3))
     assert read(text, "log.jsonl", obs="k249").obs.tolist() == [249, 250]
@@ -141,6 +146,16 @@ def test_a_row_of_the_wrong_width_is_named_or_dropped(read, row, cause):
         assert read(text, drop_bad_rows=True).obs.tolist() == [0, 3]
 
 
+def test_a_row_of_totals_is_no_step(read):
+    with pytest.raises(ValueError, match="data row 3: it is a row of totals"):
+        read("day,x\nMon,1\nTue,2\nTotal,3\n")
+
+
+def test_a_space_that_looks_like_any_other_makes_no_new_id_or_label(read):
+    data = read("e,x\nrun 1,a b\nrun\u00a01,a\u00a0b\nrun 1,a  b\n", episode="e")
+    assert (len(data), data.description.labels) == (2, {"x": ("a b",)})
+
+
 def test_an_open_quote_is_named_by_its_line(read):
     with pytest.raises(ValueError, match=r"log\.csv.*Line: 4"):
         read('Title\nx,note\n0,a\n1,"b\n2,c\n3,d\n')
@@ -163,7 +178,7 @@ def test_nanoseconds_are_exact(tmp_path, form):
         (["20.5", *["Bad"] * 6000, *np.arange(30) / 7], r"row 2, column 'x'.*'Bad'.*drop_bad_rows"),
         ([20.5, 21, -9999, 19], r"row 3, column 'x': -9999 among values from 19 to 21.*missing="),
         ([0.1, 0.3, 65535, 0.2], "65535 among"),
-        ([980, 995, "1.010", "1.025"], r"row 3, column 'x': the point in '1\.010'.*decimal="),
+        ([980, 995, "1.010", "1.025"], r"row 3, column 'x' holds '1\.010', where the point.*decimal="),
     ],
 )
 def test_cells_that_do_not_mean_what_they_say_are_named(read, cells, message):

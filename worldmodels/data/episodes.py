@@ -101,6 +101,8 @@ def link_rows(log: Log, ends: str | None, *, drop_bad_rows: bool = False, interv
     unflagged = is_last[usable] & ~terminated & ~truncated
     begins = np.flatnonzero(new_episode)
     lengths = np.add.reduceat(usable, begins, dtype=np.int64)
+    if lone := np.count_nonzero(lengths == 0):
+        notes.append(f"dropped {lone:,} episode(s) with no whole step. If that is unexpected, check the ids and flags.")
     after, lengths = np.r_[begins[1:], 0][lengths > 0], lengths[lengths > 0]  # the first row starts a file
     last = np.cumsum(lengths) - 1
     if ends is None and log.terminated is None:
@@ -240,7 +242,7 @@ def _count(flags_by_name: dict[str, np.ndarray]) -> dict[str, int]:
     """Each entry counts once, under the first name that flags it."""
     counts, taken = {}, np.False_
     for name, flags in flags_by_name.items():
-        counts[name], taken = int(np.count_nonzero(flags & ~taken)), taken | flags  # type: ignore[assignment]
+        counts[name], taken = int(np.count_nonzero(flags & ~taken)), taken | flags
     return counts
 
 

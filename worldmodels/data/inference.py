@@ -32,6 +32,8 @@ def infer_space(*samples: Batch, bounded: bool = False) -> spaces.Space:
     if len({array.shape[1:] for array in arrays}) > 1:
         raise ValueError(f"obs and next_obs must have the same shape, got {[array.shape for array in arrays]}.")
     dtype, shape = np.result_type(*arrays), arrays[0].shape[1:]
+    if dtype.kind == "f" and not bounded:
+        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
     low = np.asarray(np.min([array.min(axis=0) for array in arrays], axis=0))
     high = np.asarray(np.max([array.max(axis=0) for array in arrays], axis=0))
     if dtype.kind != "f" and len(shape) <= 1:
@@ -41,10 +43,8 @@ def infer_space(*samples: Batch, bounded: bool = False) -> spaces.Space:
         ids = (len(arrays) == 2 and _are_ids(*(flat(array)[:_ID_SAMPLE, index] for array in arrays)) for index in wide)
         if 0 < span.min() <= span.max() <= MAX_ID_SPAN and all(ids):
             return spaces.MultiDiscrete(span, start=start) if shape else spaces.Discrete(int(span), start=int(start))
-    if bounded and np.isfinite([low, high]).all():
-        return spaces.Box(low, high, shape, dtype.type)
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+    if bounded:  # a NaN among the values is named when they are checked
+        return spaces.Box(low, high, shape, dtype.type) if np.isfinite([low, high]).all() else infer_space(*samples)
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return spaces.Box(least, most, shape, dtype.type)
 

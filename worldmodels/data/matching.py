@@ -1,7 +1,6 @@
 """Two logs of one system, read apart, get their own codes and ranges. This gives them the same ones."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -111,7 +110,7 @@ def _holding(wanted: Any, own: Any, *arrays: np.ndarray) -> tuple[gym.Space, lis
 
 
 def _can_hold(wanted: Any, own: Any, arrays: Sequence[np.ndarray]) -> bool:
-    if not isinstance(wanted, ARRAY_SPACES) or math.prod(wanted.shape) != math.prod(own.shape):
+    if not isinstance(wanted, ARRAY_SPACES) or bounds(wanted)[0].size != bounds(own)[0].size:
         return False
     if isinstance(wanted, gym.spaces.MultiBinary):
         return False

@@ -162,7 +162,7 @@ def _open(source: Any, wanted: list[str], dialect: Dialect, db: Any, folder: Pat
 def _check_numbers(cells: Cells, roles: dict[str, str], dialect: Dialect) -> None:
     for name, column in cells.columns.items():
         if column.kind == "number" and dialect.decimal is None:
-            table_checks.require_no_thousands_points(cells, name)
+            table_checks.require_one_meaning_of_marks(cells, name)
         # A reward of -999 is usually meant.
         if column.kind in ("number", "list") and _ROLES[roles[name]] == "value" and dialect.missing is None:
             table_checks.require_no_missing_codes(cells, name)

@@ -19,8 +19,8 @@ _SAMPLE = 5000
 _BYTES_A_NUMBER = 32  # a number is held about four times on its way into a data set
 _FEW_LABELS = 10
 _LIST = re.compile(r"(array|tensor)?[\[(]([-+\d\s.\[(]|np\.|true|false|nan).*", re.IGNORECASE | re.DOTALL)
-_COMMA_NUMBER = re.compile(r"[-+]?[\d.]*\d,\d[\d,.]*([eE][-+]?\d+)?")
-_PLAIN_NUMBER = re.compile(rf"[-+]?\d*\.?\d*([eE][-+]?\d+)?|{_COMMA_NUMBER.pattern}")
+COMMA_NUMBER = re.compile(r"[-+]?[\d.]*\d,\d[\d,.]*([eE][-+]?\d+)?")
+_PLAIN_NUMBER = re.compile(rf"[-+]?\d*\.?\d*([eE][-+]?\d+)?|{COMMA_NUMBER.pattern}")
 # Wider than what can be read, so that "12 %" is refused as a bad number and not taken for a label.
 _NUMBER_LIKE = re.compile(r"[-+−(]?[$€£]?[\d.,'\s]*\d[\d.,]*(e[-+]?\d+)?\s*[-%$€£)]?|true|false", re.IGNORECASE)
 _MEASUREMENT = re.compile(r"([<>~≈$€£]|[A-Z]{3} )?\s*[-+−]?\d[\d.,]*(e[-+]?\d+)?\s*(\D{1,12}[23]?(/\D+)?)?")
@@ -56,6 +56,15 @@ class Cells:
         table, own = self.locate(row)
         return f"{table.name}, data row {own + 1}"
 
+    def find(self, name: str, pattern: str) -> str:
+        """Words for the first cell of a column that matches a pattern, or nothing."""
+        for table, start in zip(self.tables, self.starts, strict=True):
+            cells = f"SELECT row_number() OVER () AS number, {table.cell(name)} AS cell FROM {table.rows}"
+            query = f"FROM ({cells}) WHERE regexp_full_match(cell, $pattern) LIMIT 1"
+            for number, text in table.fetch(query, pattern=pattern):
+                return f"{self.place(start + number - 1)}, column {name!r} holds {text!r}"
+        return ""
+
     def text_at(self, name: str, row: int) -> tuple[str, int]:
         table, own = self.locate(row)
         return table.text_at(name, own)
@@ -69,7 +78,8 @@ def read_cells(tables: Sequence[Table], roles: dict[str, Role], twins: dict[str,
     )
     sample = [row for table, query in queries for row in table.fetch(query)]
     seen = {name: [row[index] for row in sample if row[index]] for index, name in enumerate(roles)}
-    cells, codes = Cells(tables, {}), {}
+    cells = Cells(tables, {})
+    codes: dict[str, dict[str, float]] = {}
     for name, role in roles.items():
         family = [other for other in roles if twins.get(other, other) == twins.get(name, name)]
         examples = [text for other in family for text in seen[other]]
@@ -127,7 +137,8 @@ def _fetch(cells: Cells, dialect: Dialect) -> None:
             value = _flattened(f"CASE WHEN fault = 0 THEN v{index} END", column)
             query = f"SELECT coalesce(v, 'nan') AS v FROM (SELECT {value} AS v FROM cells WHERE fault <> {EMPTY})"
             parts[name].append(table.db.execute(query).fetchnumpy()["v"].reshape(-1, column.width))
-        table.db.execute("DROP TABLE cells")
+        # DuckDB holds on to the table's memory until a limit makes it let go.
+        table.db.execute("DROP TABLE cells; SET memory_limit = '64MB'; RESET memory_limit")
         cells.starts.append(cells.rows)
         cells.rows += len(parts[name][-1])
         cells.empty_rows += count - len(parts[name][-1]) - table.added_rows
@@ -139,7 +150,7 @@ def _expression(table: Table, name: str, column: Column, dialect: Dialect, to: s
     """SQL for a column's numbers."""
     cell, own_type = table.cell(name), table.types.get(name, "VARCHAR")
     if column.kind in ("id", "label"):
-        return _hash(cell if column.kind == "id" else f"nfc_normalize({cell})")
+        return _hash(cell if column.kind == "id" and _mostly(_PLAIN_NUMBER, column.examples) else _tidied(cell))
     if column.kind == "list":
         plain = own_type.endswith("]") and _NUMERIC_TYPE.fullmatch(own_type.rpartition("[")[0])
         return f"TRY_CAST({table.columns[name]} AS {to}[])" if plain else _list(cell, to)
@@ -156,11 +167,6 @@ def _expression(table: Table, name: str, column: Column, dialect: Dialect, to: s
     flag = column.kind == "flag"
     word = f"TRY_CAST({cell} AS BOOLEAN)" if flag else f"(MAP {{'true': 1, 'false': 0}})[lower({cell})]"
     if (decimal := dialect.decimal) is None:
-        if comma := next(filter(_COMMA_NUMBER.fullmatch, column.examples), None):
-            raise ValueError(
-                f"{table.name} has {comma!r} in column {name!r}, where the comma may mark decimals or thousands. "
-                "Pass decimal=',' or decimal='.' (--decimal)."
-            )
         return f"coalesce({direct}, TRY_CAST(replace({cell}, '−', '-') AS {to}), {word}::{to})"
     thousands = "." if decimal == "," else ","
     # A thousands mark counts only between groups of three, so that 0.5 under decimal=',' is refused and not 5.
@@ -187,10 +193,11 @@ def _lost_digits(cells: Cells, name: str, dialect: Dialect) -> np.ndarray | None
 
 def _labels(tables: Sequence[Table], names: list[str], forced: bool) -> dict[str, float]:
     """The hash of each label, in alphabetical order. Nothing if the cells are measurements, spoiled by text."""
-    most, found = MAX_ID_SPAN if forced else MAX_DISCRETE_SPAN, {}
+    most = MAX_ID_SPAN if forced else MAX_DISCRETE_SPAN
+    found: dict[str, float] = {}
     for table in tables:
         cells = f"SELECT unnest([{', '.join(map(table.cell, names))}]) AS cell FROM {table.rows} WHERE fault = 0"
-        labels = f"SELECT DISTINCT nfc_normalize(cell) AS label FROM ({cells}) WHERE cell IS NOT NULL"
+        labels = f"SELECT DISTINCT {_tidied('cell')} AS label FROM ({cells}) WHERE cell IS NOT NULL"
         found.update(table.fetch(f"SELECT label, {_hash('label')} FROM ({labels}) ORDER BY 1 LIMIT {most + 1}"))
     hashes, where = dict(sorted(found.items())), f"Column {names[0]!r} of {', '.join(t.name for t in tables[:3])}"
     numbers = [] if forced else list(filter(_MEASUREMENT.fullmatch, hashes))
@@ -204,7 +211,7 @@ def _labels(tables: Sequence[Table], names: list[str], forced: bool) -> dict[str
         raise ValueError(f"{where} holds text such as {min(hashes)[:40]!r}, with over {most:,} values. {remedy}.")
     spellings: dict[str, str] = {}
     for label in () if forced else hashes:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(".\0") or label, label)
+        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(".") or label, label)
         if other != label:
             raise ValueError(
                 f"{where} holds both {other!r} and {label!r}. If they are one label, spell them alike; if two, pass "
@@ -217,6 +224,11 @@ def _number_labels(values: np.ndarray, hashes: np.ndarray) -> None:
     """Replace each hash by its place among `hashes`."""
     order, filled = hashes.argsort(), ~np.isnan(values)
     values[filled] = order[hashes[order].searchsorted(values[filled])]
+
+
+def _tidied(text: str) -> str:
+    """SQL for text without the differences that nobody can see."""
+    return rf"nfc_normalize(trim(regexp_replace({text}, '[\s\pZ\x00]+', ' ', 'g')))"
 
 
 def _hash(text: str) -> str:

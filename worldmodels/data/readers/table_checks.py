@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from worldmodels.data.readers.table_cells import Cells
+from worldmodels.data.readers.table_cells import COMMA_NUMBER, Cells
 from worldmodels.data.readers.table_file import ROW_FAULTS
 
 _DROP = "skip such rows with drop_bad_rows=True (--drop-bad-rows)."
@@ -34,13 +34,15 @@ def describe_bad_row(cells: Cells, row: int, roles: dict[str, str]) -> str:
         "label": "a label",
         "list": f"a list of {column.width} numbers",
     }.get(column.kind, "a number")
-    remedy = "Mend it, or"
+    remedy = f"Mend it, or {_DROP}"
     if roles[name] == "time":
         expected = "a number or a year-first date (for other dates pass time_format, such as '%d/%m/%Y')"
-    elif column.kind == "number" and roles[name] != "reward" and re.search(r"[^\d\s.,+-]", text):
-        remedy = f"Make it a plain number with no unit, pass labels=[{name!r}] if the column holds categories, or"
+    elif column.kind == "number" and text:
+        remedy = f"Make it a plain number with no unit, or {_DROP}"
+        if roles[name] != "reward" and not (column.values > np.floor(column.values)).any():
+            remedy += f" If the column holds categories, pass labels=[{name!r}] (--labels)."
     found = repr(text[:60]) if text else "a blank"
-    return f"{cells.place(row)}, column {name!r}: expected {expected}, found {found}. {remedy} {_DROP}"
+    return f"{cells.place(row)}, column {name!r}: expected {expected}, found {found}. {remedy}"
 
 
 def require_no_missing_codes(cells: Cells, name: str) -> None:
@@ -59,26 +61,38 @@ def require_no_missing_codes(cells: Cells, name: str) -> None:
                 )
 
 
-def require_no_thousands_points(cells: Cells, name: str) -> None:
+def require_one_meaning_of_marks(cells: Cells, name: str) -> None:
+    column = cells.columns[name]
+    if any(map(COMMA_NUMBER.fullmatch, column.examples)):
+        raise ValueError(
+            f"{cells.find(name, COMMA_NUMBER.pattern)}, where the comma may mark decimals or thousands. "
+            "Pass decimal=',' or decimal='.' (--decimal)."
+        )
+    if _may_group_by_points(cells, name):
+        cell = cells.find(name, r".*\..*")
+        raise ValueError(
+            f"{cell}, where the point may mark decimals or thousands. "
+            "Pass decimal='.', or decimal=',' if it marks thousands (--decimal)."
+        )
+
+
+def _may_group_by_points(cells: Cells, name: str) -> bool:
     """1.010 is a fraction, unless all the column could be grouped and it has 980 too, or the file is a European one."""
     column = cells.columns[name]
     if not all(re.fullmatch(_GROUPED, text) for text in column.examples):
-        return
+        return False
     size = np.abs(column.values[:, 0])
-    fractional = size % 1 > 0
+    fractional = size > np.floor(size)
     if not fractional.any():
-        return
+        return False
     crosses = np.fmax.reduce(size[~fractional], initial=0) > 10 * size[fractional].min()
     for table in cells.tables:
         if table.types.get(name, "VARCHAR") == "VARCHAR" and (crosses or table.separator == ";"):
             cell = table.cell(name)
-            grouped, plain, example = table.fetch(
-                f"SELECT bool_and(regexp_full_match({cell}, '{_GROUPED}')), bool_or(NOT contains({cell}, '.')), "
-                f"min({cell}) FILTER (contains({cell}, '.')) FROM {table.rows}"
+            grouped, some_points, all_points = table.fetch(
+                f"SELECT bool_and(regexp_full_match({cell}, '{_GROUPED}')), bool_or(contains({cell}, '.')), "
+                f"bool_and(contains({cell}, '.')) FROM {table.rows}"
             )[0]
-            if grouped and example and (plain or table.separator == ";"):
-                row = int((column.values[:, 0] == float(".".join(example.split(".")[:2]))).argmax())
-                raise ValueError(
-                    f"{cells.place(row)}, column {name!r}: the point in {example!r} may mark decimals or thousands. "
-                    "Pass decimal='.', or decimal=',' if it marks thousands (--decimal)."
-                )
+            if grouped and some_points and (not all_points or table.separator == ";"):
+                return True
+    return False

@@ -21,7 +21,11 @@ from worldmodels.data.readers.table_text import bare
 
 KINDS = {".parquet": "parquet", ".pq": "parquet", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".xlsx": "xlsx"}
 EMPTY = 1
-ROW_FAULTS = {2: "it has fewer cells than the header", 3: "it has more cells than the header"}
+ROW_FAULTS = {
+    2: "it has fewer cells than the header",
+    3: "it has more cells than the header",
+    4: "it is a row of totals",
+}
 _BLANKS = "('', 'nan', 'na', 'n/a', '#n/a', 'null', '<na>')"
 
 
@@ -53,9 +57,11 @@ def workspace() -> Iterator[tuple[Any, Path]]:
         import duckdb
     except ImportError as error:
         raise ImportError('Reading tables needs DuckDB. Install it with: pip install "duckdb>=1.3"') from error
-    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": ""}
+    # With more threads, DuckDB keeps the order of the rows only for some of the plans that it may choose.
+    config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": 1}
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=config) as db:
         # The type of a pandas column of objects must not be guessed from a sample.
+        db.execute("SET disabled_optimizers = 'common_subexpressions,in_clause'")  # both run slow paths for every cell
         db.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'; SET pandas_analyze_sample = 1000000000")
         yield db, Path(folder)
 
@@ -148,12 +154,15 @@ class Table:
         self._relation = (
             f"read_csv($path, columns = {dict.fromkeys(columns, 'VARCHAR')}, delim = $separator, quote = '\"', "
             "escape = '\"', header = false, auto_detect = false, hive_partitioning = false, null_padding = true, "
-            f"nullstr = chr(1), parallel = {not layout.quoted})"  # DuckDB pads in parallel only without quoted lines
+            "nullstr = chr(1), parallel = false)"
         )
         self._choose(layout.header, columns)
+        # A spreadsheet's totals would pass for a step if their title is in a column that is not read.
+        totals = "c0 >= 'A' AND regexp_full_match(c0, '(?i)(grand |sub)?totals?:? *')"
         self._fault = (
             f"CASE WHEN (CASE WHEN c0 >= '!' THEN false ELSE regexp_full_match(concat({', '.join(columns)}), '\\s*') "
-            f"END) THEN {EMPTY} WHEN c{last} IS NULL THEN 2 WHEN trim({columns[-1]}) <> '' THEN 3 ELSE 0 END"
+            f"END) THEN {EMPTY} WHEN c{last} IS NULL THEN 2 WHEN trim({columns[-1]}) <> '' THEN 3 "
+            f"WHEN {'false' if 'c0' in self.columns.values() else totals} THEN 4 ELSE 0 END"
         )
 
     def _open_json(self) -> None:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,13 +12,11 @@ from typing import IO, Any, NamedTuple
 
 _MOST_TITLE_ROWS = 500
 _SEPARATORS = (",", ";", "\t", "|", " ")
-_CHUNK = 1 << 20
 
 
 class Layout(NamedTuple):
     header: list[str]  # empty for an empty file
     separator: str
-    quoted: bool = True  # whether any row may hold a quote
 
 
 def bare(name: str) -> str:
@@ -30,13 +29,9 @@ def open_text(path: Path, encoding: str) -> IO[str]:
     return path.open(encoding=encoding)
 
 
-def copy_text(file: IO[str], out: IO[str], start: str = "") -> bool:
-    """Returns whether the text holds a quote."""
-    quoted = False
-    for chunk in chain([start], iter(lambda: file.read(_CHUNK), "")):
-        out.write(chunk)
-        quoted = quoted or '"' in chunk
-    return quoted
+def copy_text(file: IO[str], out: IO[str], start: str) -> None:
+    out.write(start)
+    shutil.copyfileobj(file, out)
 
 
 def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator: str | None) -> Layout:
@@ -56,7 +51,8 @@ def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator
     if mark == " ":
         csv.writer(out, lineterminator="\n").writerows(_aligned(chain(body, file)))
         return Layout(header, ",")
-    return Layout(header, mark, copy_text(file, out, "".join(body)))
+    copy_text(file, out, "".join(body))
+    return Layout(header, mark)
 
 
 def copy_workbook(path: Path, out: IO[str], wanted: Sequence[str], sheet: str | None, decimal: str | None) -> Layout:
