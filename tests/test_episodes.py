@@ -2,6 +2,7 @@
 
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -63,7 +64,7 @@ def test_gaps_are_counted_and_every_row_is_accounted_for():
         "21: 16 steps, 3 last states, 1 dropped with no step to or from them, 1 dropped for a bad cell"
     )
     assert report["gaps"] == "3: 1 at dropped rows, 2 in time"
-    assert report["episodes"] == "1: 1 truncated at the end of the log"
+    assert report["episodes"] == "1: 1 truncated at the end of a log"
 
 
 @pytest.mark.parametrize(("first", "second"), [(1, 10), (10, 1), (4, 5)])
@@ -89,6 +90,23 @@ def test_a_flag_on_both_the_last_step_and_the_final_state_ends_one_episode(names
 def test_a_real_episode_of_one_step_is_no_final_state():
     log = {"x": [0, 1, 5, 7, 8], "y": [1, 2, 6, 8, 9], "end": [0, 1, 1, 0, 1]}
     assert read(log, next_obs="y", terminated="end").is_start.tolist() == [True, False, True, True, False]
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("names", [{"episode": "e"}, {"episode": "e", "next_obs": "y"}, {"next_obs": "y"}])
+def test_the_step_in_which_a_vector_env_resets_is_no_transition(env_id, mode, names):
+    env = gym.make_vec(env_id, 3, "sync", {"autoreset_mode": mode})
+    obs, rows, steps, ended = env.reset(seed=0)[0], [], 0, np.zeros(3, bool)
+    for action in rng().integers(2, size=(300, 3)):
+        after, reward, end, _, _ = env.step(action)
+        rows += zip(range(3), obs, action, reward, after, end, strict=True)
+        steps += 3 - (mode == "NextStep") * ended.sum()
+        obs, ended = after, end
+    warnings.filterwarnings("ignore", ".*stay in place")
+    data = read(pd.DataFrame(rows, columns=list("exaryd")), action="a", reward="r", terminated="d", **names)
+    assert steps - 3 * ("next_obs" not in names) <= len(data) <= steps
+    assert np.abs(data.obs[data.is_start]).max() <= 0.05
 
 
 def buffer(data, order, reader, **arguments):

@@ -116,6 +116,14 @@ def test_a_file_of_many_buffers_keeps_its_order(tmp_path):
     assert_same(wm.read_table(tmp_path / "log.csv", obs="x", episode="e").obs[:, 0], np.arange(199_999))
 
 
+def test_a_broken_line_of_json_is_named_or_dropped(read):
+    text = '{"x": 0}\n{"x": 1}\n\n{"x": \n{"x": 3}\n{"x": 4}\n{"x'
+    with pytest.raises(ValueError, match="data row 3: it is not valid JSON"):
+        read(text, "log.jsonl")
+    with pytest.warns(UserWarning, match="dropped 2 row"):
+        assert read(text, "log.jsonl", drop_bad_rows=True).obs.tolist() == [0, 3]
+
+
 def test_json_with_many_keys(read):
     text = "".join(json.dumps({f"k{key}": row + key for key in range(250)}) + "\n" for row in range(3))
     assert read(text, "log.jsonl", obs="k249").obs.tolist() == [249, 250]

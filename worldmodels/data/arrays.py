@@ -31,6 +31,8 @@ def link_arrays(arrays: dict[str, Any]) -> tuple[dict[str, Any], Links]:
         has_step &= np.isin(given[name], (0, 1))
         flags[name] = (given[name] == 1) & ((np.arange(count) < count - 1) | (name not in short))
     log = Log(
+        obs=given["obs"],
+        reward=given.get("reward"),
         has_state=finite_rows(count, *batches.leaves(given["obs"])),
         has_step=has_step,
         no_step=no_step,

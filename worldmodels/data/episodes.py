@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from worldmodels.data import batches
+from worldmodels.data.batches import Batch
 from worldmodels.data.clock import RowError, find_gaps, order_by_time
+from worldmodels.data.final_states import autoreset_rows, flagged_twice
 from worldmodels.data.inference import number_by_appearance
 from worldmodels.data.interleaving import SAMPLE, UNORDERED, count_envs, state_numbers
 
@@ -19,6 +21,8 @@ _MANY_GAPS = 0.1  # as a share of the rows
 class Log:
     """What is known of each row, in file order. None is a column that the log lacks."""
 
+    obs: Batch
+    reward: np.ndarray | None
     has_state: np.ndarray
     has_step: np.ndarray  # every cell that a step needs is there
     no_step: np.ndarray  # none of the cells that would show a step is there
@@ -60,7 +64,7 @@ class _Rows(NamedTuple):
     interval: float
 
 
-_FILE_END, _NEW_ID, _RESTART = "at the end of the log", "at a new id", "where the clock went back"
+_FILE_END, _NEW_ID, _RESTART = "at the end of a log", "at a new id", "where the clock went back"
 
 
 def link_rows(log: Log, ends: str | None, *, drop_bad_rows: bool = False, interval: float | None = None) -> Links:
@@ -101,8 +105,8 @@ def link_rows(log: Log, ends: str | None, *, drop_bad_rows: bool = False, interv
     unflagged = is_last[usable] & ~terminated & ~truncated
     begins = np.flatnonzero(new_episode)
     lengths = np.add.reduceat(usable, begins, dtype=np.int64)
-    if lone := np.count_nonzero(lengths == 0):
-        notes.append(f"dropped {lone:,} episode(s) with no whole step. If that is unexpected, check the ids and flags.")
+    if lone := np.count_nonzero((lengths == 0) & table.starts.get(_NEW_ID, table.starts[_FILE_END])[begins]):
+        notes.append(f"dropped {lone:,} episode(s) with no whole step. Check their ids and flags.")
     after, lengths = np.r_[begins[1:], 0][lengths > 0], lengths[lengths > 0]  # the first row starts a file
     last = np.cumsum(lengths) - 1
     if ends is None and log.terminated is None:
@@ -145,8 +149,8 @@ def _classify(log: Log, drop_bad_rows: bool, interval: float | None) -> _Rows:
     terminated, truncated = (no if flag is None else flag[order] for flag in (log.terminated, log.truncated))
     flagged, has_state = terminated | truncated, log.has_state[order]
     broken = no if log.states is None else _breaks(*log.states, order)
-    repeated = _repeated_flags(terminated, new_id | broken) | _repeated_flags(truncated, new_id | broken)
-    no_step = (log.no_step[order] & ~_next(repeated, False)) | repeated
+    repeated = flagged_twice(terminated, new_id | broken) | flagged_twice(truncated, new_id | broken)
+    no_step = (log.no_step[order] & ~_next(repeated, False)) | repeated | _autoreset_rows(log, order, flagged, new_id)
     after_flag = _previous(flagged & ~no_step, False) & ~new_id
     state_only = no_step & has_state & (flagged | after_flag | _next(new_id, True))
     bad = ~has_state | ~(log.has_step[order] | state_only)
@@ -217,15 +221,11 @@ def _breaks(obs: np.ndarray, next_obs: np.ndarray, order: np.ndarray) -> np.ndar
     return broken
 
 
-def _repeated_flags(flag: np.ndarray, first: np.ndarray) -> np.ndarray:
-    """The final states of a log that flags both them and the step before, as its flags then all come in pairs."""
-    repeated = np.zeros(len(flag), bool)
-    rows = np.flatnonzero(flag)
-    paired = rows[: len(rows) - bool(len(rows) % 2 and flag[-1])]  # the log may stop between the two
-    steps, finals = paired[::2], paired[1::2]
-    if len(steps) == len(finals) and (finals == steps + 1).all() and not first[finals].any() and not flag.all():
-        repeated[finals] = True
-    return repeated
+def _autoreset_rows(log: Log, order: np.ndarray, flagged: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Such a step pays nothing."""
+    found = autoreset_rows(flagged, first, lambda rows: batches.as_matrix(batches.take(log.obs, order[rows])))
+    paid = log.reward is not None and np.nan_to_num(log.reward[order[found]]).any()
+    return np.zeros_like(found) if paid else found
 
 
 def _require_equal_lengths(lengths: np.ndarray, files: np.ndarray) -> None:

@@ -182,6 +182,8 @@ def _log(cells: Cells, names: dict[str, list[str]]) -> Log:
     if clock and clock.lost_digits is not None:
         time = time - np.nanmin(time) + clock.lost_digits[:, 0]
     return Log(
+        obs=tuple(parts("obs")),
+        reward=single("reward"),
         has_state=finite_rows(cells.rows, *parts("obs")),
         has_step=has_step,
         no_step=blank_rows(cells.rows, *(parts("action", "next_obs") or parts("reward"))),

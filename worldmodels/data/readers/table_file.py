@@ -25,6 +25,7 @@ ROW_FAULTS = {
     2: "it has fewer cells than the header",
     3: "it has more cells than the header",
     4: "it is a row of totals",
+    5: "it is not valid JSON",
 }
 _BLANKS = "('', 'nan', 'na', 'n/a', '#n/a', 'null', '<na>')"
 
@@ -140,7 +141,7 @@ class Table:
             raise ValueError(f"Cannot read {self.name} ({error}). Check that it is whole and readable.") from error
         self.parameters["path"] = glob.escape(str(scratch))
         if kind == "json":
-            self._open_json()
+            self._open_json(scratch)
         else:
             self._open_csv(layout)
 
@@ -165,9 +166,14 @@ class Table:
             f"WHEN {'false' if 'c0' in self.columns.values() else totals} THEN 4 ELSE 0 END"
         )
 
-    def _open_json(self) -> None:
+    def _open_json(self, scratch: Path) -> None:
         """Keys are looked up in each object, because DuckDB's column names ignore case."""
-        objects = "read_json_objects($path, format = 'auto', hive_partitioning = false)"
+        with scratch.open(encoding="utf-8") as file:
+            by_line = re.fullmatch(r"\s*\{.*\}\s*", file.readline(1 << 24))
+        # Only where each line is a row can a broken one be told apart from the others. It is then NULL.
+        layout = "format = 'newline_delimited', ignore_errors = true" if by_line else "format = 'auto'"
+        objects = f"read_json_objects($path, {layout}, hive_partitioning = false)"
+        self._fault = "CASE WHEN cells IS NULL THEN 5 ELSE 0 END"
         keys = [row[0] for row in self.fetch(f"SELECT DISTINCT unnest(json_keys(json)) FROM {objects}")]
         if not keys:
             raise EmptyTable(f"{self.name} holds no JSON objects. Check that the log was written.")
