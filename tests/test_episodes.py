@@ -139,6 +139,13 @@ def test_shuffled_rows_give_no_time_limit(reader, env_id):
     assert (shuffled.terminated.sum(), shuffled.truncated.sum()) == (data.terminated.sum(), data.truncated.sum())
 
 
+def test_rows_that_lead_to_no_other_are_episodes_only_if_they_are_said_to_end():
+    log = {"x": np.arange(20), "y": np.arange(20) + 50}
+    assert read(log, next_obs="y", ends="terminated").terminated.all()
+    with pytest.warns(UserWarning, match="no time limit"):
+        assert read(log, next_obs="y").time_limit is None
+
+
 def test_an_unmarked_reset_gets_a_warning():
     data = wm.collect("CartPole-v1", 600, seed=0, progress=False)
     with pytest.warns(UserWarning, match="unmarked resets"):

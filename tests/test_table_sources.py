@@ -57,6 +57,12 @@ def test_frames(frame):
     assert_is_the_log(wm.read_table(frame, **NAMES))
 
 
+def test_a_frame_whose_cells_are_matrices():
+    frame = pd.DataFrame({"x": list(np.arange(12).reshape(3, 2, 2))})
+    assert wm.read_table(frame, obs="x").next_obs.tolist() == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    assert frame["x"][0].shape == (2, 2)
+
+
 def test_a_blank_row_of_a_frame_is_a_missing_sample():
     with pytest.raises(ValueError, match="the frame, data row 2, column '0'"):
         wm.read_table(pd.DataFrame([1.5, np.nan, 2.5]), obs=0)

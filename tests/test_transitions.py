@@ -114,6 +114,11 @@ def test_a_time_limit_of_minus_one_is_none():
     assert from_arrays(obs=[0, 1], time_limit=-1).time_limit is None
 
 
+def test_an_idle_log_adds_to_a_driven_one():
+    idle, driven = from_arrays(obs=[0.0, 1], action=[0]), from_arrays(obs=[0.0, 1, 2], action=[1, 2])
+    assert (idle + driven).action_space == (driven + idle).action_space == spaces.Discrete(3)
+
+
 def test_a_sum_has_spaces_that_hold_both():
     def within(low, high, action):
         return from_arrays(obs=[[low], [high]], action=action, observation_space=spaces.Box(low, high, (1,)))

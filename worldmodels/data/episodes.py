@@ -69,7 +69,7 @@ _FILE_END, _NEW_ID, _RESTART = "at the end of a log", "at a new id", "where the 
 
 def link_rows(log: Log, ends: str | None, *, drop_bad_rows: bool = False, interval: float | None = None) -> Links:
     """Raises a `RowError`, with no cause if the row has a bad cell."""
-    table = _classify(log, drop_bad_rows, interval)
+    table = _classify(log, ends, drop_bad_rows, interval)
     new_episode, gap = _any(table.starts), _any(table.gaps)
     usable, joined = ~table.bad & ~table.state_only, ~_next(new_episode | gap | table.bad, True)
     arrives = joined & _next(table.state_only, False)
@@ -140,8 +140,11 @@ def blank_rows(count: int, *parts: np.ndarray | None) -> np.ndarray:
     return blank
 
 
-def _classify(log: Log, drop_bad_rows: bool, interval: float | None) -> _Rows:
+def _classify(log: Log, ends: str | None, drop_bad_rows: bool, interval: float | None) -> _Rows:
     order, starts, lost, ordered = _grouped(log, drop_bad_rows)
+    if not ordered and ends == "terminated" and log.states is not None:
+        now, after = state_numbers(*(part[: 64 * SAMPLE] for part in log.states))
+        ordered = not np.isin(after, now).any()  # if no row leads to any other, these are episodes of one step
     gaps, time = {"at dropped rows": lost}, None
     if log.time is not None:
         order, time, starts[_RESTART] = order_by_time(order, log.time[order], _any(starts), of_day=log.time_of_day)
@@ -205,11 +208,7 @@ def _count_envs(log: Log, rows: np.ndarray) -> int:
     obs, next_obs = (part[rows] for part in log.states)
     # Numbers that differ only by their precision must compare equal.
     next_obs[:-1] = np.where(_breaks(*log.states, rows)[1:, None], next_obs[:-1], obs[1:])
-    envs = count_envs(obs, next_obs, ended)
-    if envs == 0 and log.terminated is None and log.truncated is None:
-        now, after = state_numbers(*(part[: 64 * SAMPLE] for part in log.states))
-        return int(not np.isin(after, now).any())  # if no row leads to any other, these are episodes of one step
-    return envs
+    return count_envs(obs, next_obs, ended)
 
 
 def _breaks(obs: np.ndarray, next_obs: np.ndarray, order: np.ndarray) -> np.ndarray:

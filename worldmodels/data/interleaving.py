@@ -24,7 +24,7 @@ def count_envs(obs: Batch, next_obs: Batch, ended: np.ndarray) -> int:
         within = rows[rows + lag < len(now)]
         return float(np.mean(after[within] == now[within + lag])) if len(within) >= _LEAST_ROWS / 2 else 0.0
 
-    if share(1) > 0.9:
+    if share(1) > 0.9 or not now.any():  # rows that all leave one state are episodes of one step
         return 1
     # Among few states, unrelated rows often match.
     chance = float(np.mean(np.bincount(now, minlength=after.max() + 1)[after[rows]])) / len(now)

@@ -77,9 +77,12 @@ def _with_actions_of(reference: Any, data: Data) -> Data:
     own, wanted = log.action_space, reference.action_space
     if not all(isinstance(space, ARRAY_SPACES) for space in (own, wanted)) or own == wanted:
         return data
-    if not np.array_equal(*bounds(own)) or log.action_mask is not None:
+    if np.array_equal(*bounds(own)) and log.action_mask is None:
+        space, (action,) = _holding(wanted, own, log.action)
+    elif np.array_equal(*bounds(wanted)) and log.action_mask is None and _can_hold(own, wanted, bounds(wanted)):
+        space, action = _holding(own, wanted, bounds(wanted)[0][None])[0], log.action
+    else:
         return data
-    space, (action,) = _holding(wanted, own, log.action)
     matched: Data = dataclasses.replace(log, action=action, action_space=space)
     return matched
 

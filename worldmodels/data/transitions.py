@@ -154,7 +154,8 @@ class Transitions:
             next_action_mask=next_action_mask,
         )
         description = Description(frames=inference.stacked_frames(data.obs, data.next_obs))
-        return dataclasses.replace(data, description=description)._in_episodes(episode is not None, time_limit)
+        data = dataclasses.replace(data, description=description)._in_episodes(episode is not None, time_limit)
+        return data if data.is_start.any() or time_limit else data._reporting([UNORDERED])
 
     def _in_episodes(self, has_ids: bool, time_limit: int | None) -> Self:
         """These rows, which hold their ids in `episode`, grouped into episodes."""
@@ -170,8 +171,7 @@ class Transitions:
         is_start = (is_start if has_ids else first) & (envs > 0)
         longest = int(np.bincount(np.cumsum(is_start)).max()) if envs else None
         limit = inference.choose_time_limit(time_limit, longest)
-        data = dataclasses.replace(data, episode=np.cumsum(first) - 1, is_start=is_start, time_limit=limit)
-        return data if envs or time_limit else data._reporting([UNORDERED])
+        return dataclasses.replace(data, episode=np.cumsum(first) - 1, is_start=is_start, time_limit=limit)
 
     def _reporting(self, notes: list[str], *lines: tuple[str, str]) -> Self:
         for note in notes:
@@ -197,7 +197,7 @@ class Transitions:
         if not isinstance(other, Transitions):
             return NotImplemented
         second = in_terms_of(self, other)
-        first = in_terms_of(second, self)
+        first = in_terms_of(second if self.description.obs_names else other, self)  # `second` has the shared codes
         require_same_spaces(first, second, "the first data set", "the second")
         if first.description.labels != second.description.labels:
             raise ValueError("The two data sets have text labels in different columns. Read the same columns of both.")

@@ -74,10 +74,11 @@ def read_table(
         missing=None if missing is None else np.ravel(missing).astype(float).tolist(),
     )
     roles = {name: role for role, columns in names.items() for name in columns}
+    kinds = {name: _ROLES[role] for name, role in roles.items()} | dict.fromkeys(names["time"], _ROLES["time"])
     twins = {later: now for later, now in zip(names["next_obs"], names["obs"], strict=False) if roles[later] != "obs"}
     with workspace() as (db, folder):
         tables, skipped = _open(path if source is None else source, list(roles), dialect, db, folder)
-        cells = read_cells(tables, {name: _ROLES[role] for name, role in roles.items()}, twins, dialect)
+        cells = read_cells(tables, kinds, twins, dialect)
         _check_numbers(cells, roles, dialect)
         title = tables[0].name + (f" and {len(tables) - 1:,} more" if len(tables) > 1 else "")
         try:
@@ -129,9 +130,8 @@ def _check_request(names: dict[str, list[str]], ends: str | None, history: int, 
 
 def _open(source: Any, wanted: list[str], dialect: Dialect, db: Any, folder: Path) -> tuple[list[Table], list[str]]:
     """The tables that have rows, and a note for each of the others."""
-    single = (
-        isinstance(source, str | os.PathLike) or hasattr(type(source), "columns") or not isinstance(source, Iterable)
-    )
+    single = isinstance(source, str) or hasattr(type(source), "columns") or hasattr(source, "keys")
+    single = single or not isinstance(source, Iterable)
     sources = [source] if single else list(source)
     tables, skipped, seen = [], [], set()
     for index, item in enumerate(sources):

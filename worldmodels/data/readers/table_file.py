@@ -16,6 +16,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from worldmodels.data.readers import table_text
 from worldmodels.data.readers.table_text import bare
 
@@ -113,7 +115,7 @@ class Table:
             cause = re.sub(r' in file "[^"]*"', "", " ".join(str(error).split("Possible")[0].split()))
             cause = re.sub(r"Expected Number of Columns.*", "It has more cells than the header.", cause)
             raise ValueError(
-                f"Cannot read {self.name} as a table ({cause[:300]}). Mend that place. The file must be whole, and "
+                f"Cannot read {self.name} as a table ({cause[:300]}). Mend that place. A file must be whole, and "
                 "CSV, TSV, JSON Lines, Parquet or .xlsx, as its name says."
             ) from error
 
@@ -204,6 +206,9 @@ class Table:
         places = [self._find(name, list(map(str, frame.columns))) for name in self._wanted]
         if is_pandas:
             chosen = frame.iloc[:, places].set_axis([f"c{index}" for index in range(len(places))], axis=1)
+            for column in chosen.columns:
+                if len(chosen) and np.ndim(chosen[column].iloc[0]) > 1:  # DuckDB takes only flat arrays
+                    chosen[column] = chosen[column].map(np.ravel, na_action="ignore")
         else:
             frame = frame.select(**{f"c{index}": frame[:, place] for index, place in enumerate(places)})
             chosen = SimpleNamespace(__arrow_c_stream__=frame.__arrow_c_stream__)  # which needs no PyArrow

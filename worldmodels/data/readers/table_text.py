@@ -43,7 +43,7 @@ def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator
     headers = [(place, mark, _split(line, mark)) for mark in marks for place, line in enumerate(lines) if line.strip()]
     if not headers:
         return Layout([], ",")
-    place, mark, header = max(headers, key=lambda found: _rank(found[2], wanted))
+    place, mark, header = max(headers, key=lambda found: _rank(found[2], wanted, spaced=found[1] == " "))
     body = top[place + 1 :]
     if top[place].startswith("#") and body and len(_split(body[0], mark)) == 1:  # its header is free text
         mark = next((other for other in marks if len(_split(body[0], other)) == len(header)), mark)
@@ -86,10 +86,10 @@ def copy_workbook(path: Path, out: IO[str], wanted: Sequence[str], sheet: str | 
     return Layout(header, ",")
 
 
-def _rank(cells: list[str], wanted: Sequence[str]) -> tuple[int, int]:
-    """The header names the most wanted columns. A title may name some too, but has fewer words set apart."""
+def _rank(cells: list[str], wanted: Sequence[str], *, spaced: bool = False) -> tuple[int, float]:
+    """The header names the most wanted columns. A title may name some too, but only spaces set its words apart."""
     words = sum(bool(re.match(r"\W*[^\W\d]", cell)) for cell in cells)
-    return len(set(map(bare, cells)) & set(map(bare, wanted))), words
+    return len(set(map(bare, cells)) & set(map(bare, wanted))), min(words, 1.5) if spaced else words
 
 
 def _split(line: str, mark: str) -> list[str]:
