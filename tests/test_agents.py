@@ -162,3 +162,10 @@ def test_threads_get_the_agents_that_they_would_in_turn(quick_model):
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(weights, (1, 2)))
     np.testing.assert_array_equal(together, [weights(1), weights(2)])
+
+
+@pytest.mark.parametrize(("env_id", "branches"), [("Pendulum-v1", True), ("FrozenLake-v1", False)])
+def test_episodes_begin_at_other_logged_states_only_where_starts_are_a_thin_sample(quick_model, env_id, branches):
+    model = quick_model(env_id, "density")
+    first = train(model).get_env().reset()
+    assert (len(np.unique(first, axis=0)) > len(model.experience.starts)) == branches

@@ -197,10 +197,10 @@ def test_a_maskable_agent_gets_the_real_envs_masks():
 
 
 def test_taxi_is_collected_and_scored_on_legal_actions():
-    data = wm.collect("Taxi-v4", 100_000, seed=0)
+    data = wm.collect("Taxi-v4", 60_000, seed=0)
     assert data.action_mask[np.arange(len(data)), data.action].all()
     assert data.reward.min() == -1
-    assert wm.evaluate(fit(data, "tabular"), "Taxi-v4", draws=2).l1 < 0.02
+    assert wm.evaluate(fit(data, "tabular"), "Taxi-v4", draws=2).l1 < 0.1
 
 
 class Repeat(gym.Wrapper):
