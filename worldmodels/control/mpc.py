@@ -8,13 +8,13 @@ import numpy as np
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
 from worldmodels.model.rollout import Rollout
 from worldmodels.model.world_model import WorldModel, as_model
-from worldmodels.simulation.adapters import ActionAdapter
 
 _ELITE_SHARE = 0.1
 _KNOT_SPACING = 4  # steps between the independent values of a continuous plan
@@ -44,7 +44,7 @@ class MPC(Planner):
         for name, value in {"horizon": horizon, "plans": plans, "outcomes": outcomes, "rounds": rounds}.items():
             require_count(name, value, most=10_000)
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
-        self._actions = ActionAdapter(self.model.action_space)
+        self._actions = ActionAdapter(self.model.action_space, self.model.experience.action_range)
         # Discrete tasks tend to pay only at an end, which has to be seen from afar.
         usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 60
         self.horizon = horizon or min(usual, self.model.time_limit or usual)

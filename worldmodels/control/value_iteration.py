@@ -12,11 +12,11 @@ from tabulate import tabulate
 
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.model.world_model import WorldModel, as_model
-from worldmodels.simulation.adapters import ActionAdapter
 
 MAX_STATES = 20_000
 _MOST_ACTIONS = 1024

@@ -13,6 +13,28 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.storage.manifest import stored
 
 _MOST_STARTS, _MOST_EXAMPLES, _SAMPLE_BYTES = 4096, 1024, 8 << 20
+_STRETCH, _STRETCHED_ROWS = 100, 2000
+
+
+@stored("stretches")
+@dataclass(frozen=True, eq=False)
+class Stretches:
+    """Runs of consecutive steps from all over a data set, on which a model can be checked."""
+
+    obs: Batch
+    action: Batch
+    reward: np.ndarray
+    next_obs: Batch
+    terminated: np.ndarray
+    follows: np.ndarray  # whether a row is the step after the row before it
+
+    @classmethod
+    def of(cls, data: Transitions, most: int) -> Self:
+        most = min(most, max(4 * _STRETCH, _SAMPLE_BYTES // 2 // batches.row_bytes(data.obs)))
+        firsts = np.linspace(0, len(data) - _STRETCH, most // _STRETCH).astype(np.int64)
+        rows = np.arange(len(data)) if len(data) <= most else np.unique(firsts[:, None] + np.arange(_STRETCH))
+        follows = np.r_[False, (np.diff(rows) == 1) & (np.diff(data.episode[rows]) == 0)]
+        return cls(*batches.take((data.obs, data.action, data.reward, data.next_obs, data.terminated), rows), follows)
 
 
 @stored("experience")
@@ -28,6 +50,10 @@ class Experience:
     terminations: int
     action_counts: np.ndarray  # for Discrete actions; else empty
     action_coverage: float  # the share of Discrete actions tried; else of each action's range
+    action_range: np.ndarray  # (2, values): the least and the greatest action in the data
+    stretches: Stretches | None  # files of format 1 lack these and `longest`
+    episodes: int
+    longest: int | None  # the steps of the longest episode
 
     @classmethod
     def of(cls, data: Transitions, rng: np.random.Generator, previous: "Experience | None") -> Self:
@@ -54,7 +80,17 @@ class Experience:
             terminations=int(data.terminated.sum()),
             action_counts=counts,
             action_coverage=float(np.mean(counts > 0)) if len(counts) else _range_covered(data),
+            action_range=value_range(data.action),
+            stretches=Stretches.of(data, _STRETCHED_ROWS),
+            episodes=len(rows),
+            longest=int(np.bincount(data.episode).max()),
         )
+
+
+def value_range(batch: Batch) -> np.ndarray:
+    """The least and the greatest of each number in a batch, as (2, values)."""
+    values = batches.as_matrix(batch)
+    return np.stack([values.min(axis=0), values.max(axis=0)])
 
 
 def _range_covered(data: Transitions) -> float:

@@ -10,6 +10,7 @@ import numpy as np
 from worldmodels.data import batches
 from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
+from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.spaces import as_batch, one_row
 from worldmodels.model.dynamics import Outcome
 from worldmodels.model.world_model import WorldModel, as_model
@@ -25,6 +26,17 @@ class Turn(NamedTuple):
     index: int  # type: ignore[assignment]
     rows: np.ndarray  # which copies these are
     obs: Batch
+
+
+def following(policy: PolicyRunner, count: int) -> Callable[[Turn], Batch]:
+    """`policy` as the `act` of `Rollout.run`, for `count` copies that all begin an episode."""
+
+    def act(turn: Turn) -> Batch:
+        if not turn.index:
+            return policy(turn.obs, starts=np.ones(count, bool))
+        return policy(turn.obs, np.bincount(turn.rows, minlength=count) > 0)
+
+    return act
 
 
 class Rollout:

@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from worldmodels.data import batches
+from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.model.rollout import Rollout, StartFunction
 from worldmodels.model.world_model import WorldModel
-from worldmodels.simulation.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.simulation.pictures import Renderer, RenderFunction
 
 
@@ -28,7 +28,7 @@ def make_sb3_env(
 ) -> VecEnv:
     """A monitored `VecEnv` of `n_envs` copies that cost one model call a step.
 
-    Spaces that SB3 does not take are flattened; `RawAgent` then runs the trained agent in the real env.
+    Spaces that SB3 does not take are adapted; `RawAgent` then runs the trained agent in the real env.
     `start_fn(count, rng)` may give a batch of observations to start episodes from.
     """
     rollout = Rollout(model, n_envs, max_episode_steps=max_episode_steps, start_fn=start_fn)
@@ -38,11 +38,19 @@ def make_sb3_env(
 
 
 class LearnedVecEnv(VecEnv):
-    def __init__(self, rollout: Rollout, render_mode: str | None, render_fn: RenderFunction | None) -> None:
-        self.rollout, self.render_mode = rollout, render_mode
+    def __init__(
+        self,
+        rollout: Rollout,
+        render_mode: str | None = None,
+        render_fn: RenderFunction | None = None,
+        adapters: tuple[ObservationAdapter, ActionAdapter] | None = None,
+    ) -> None:
+        self.rollout, self.render_mode, model = rollout, render_mode, rollout.model
         self._renderer = Renderer(rollout, render_mode, render_fn)
-        self._observations = ObservationAdapter(copy.deepcopy(rollout.model.observation_space))
-        self._actions = ActionAdapter(copy.deepcopy(rollout.model.action_space))
+        self._observations, self._actions = adapters or (
+            ObservationAdapter(copy.deepcopy(model.observation_space)),
+            ActionAdapter(copy.deepcopy(model.action_space), model.experience.action_range),
+        )
         self._rng = np.random.default_rng()
         self._pending: Any = None
         super().__init__(rollout.count, self._observations.space, self._actions.space)

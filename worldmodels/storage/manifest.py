@@ -12,9 +12,10 @@ import optree
 
 FORMAT_VERSION = 2
 MANIFEST = {
-    "description": "obs_names action_names labels frames source",
+    "description": "obs_names action_names labels frames source column_names report",
     "experience": "starts start_counts examples lowest_reward highest_reward transitions rewarded terminations"
-    " action_counts action_coverage",
+    " action_counts action_coverage action_range stretches episodes longest",
+    "stretches": "obs action reward next_obs terminated follows",
     # The two kinds of dynamics.
     "counts": "states actions pair next_state reward terminated count",
     "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"

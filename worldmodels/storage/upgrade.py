@@ -38,12 +38,23 @@ def upgraded(content: Any, version: int) -> Any:
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    content = content | {"description": Part("description", content["description"].entries)}
+    content = content | {
+        "description": Part("description", content["description"].entries | {"column_names": {}, "report": ()})
+    }
     if "dynamics" not in content:
         return content
     kind, old = content["dynamics"]
     dynamics = Part("counts", old) if kind == "Tabular" else _networks(old, content["action_space"])
-    return content | {"dynamics": dynamics, "experience": Part("experience", content["experience"].entries)}
+    experience = content["experience"].entries
+    actions = np.hstack([leaf.reshape(len(leaf), -1) for leaf in _leaves(experience["examples"][1])]).astype(np.float64)
+    experience = experience | {"action_range": np.stack([actions.min(axis=0), actions.max(axis=0)])}
+    experience |= {"stretches": None, "episodes": int(experience["start_counts"].sum()), "longest": None}
+    return content | {"dynamics": dynamics, "experience": Part("experience", experience)}
+
+
+def _leaves(batch: Any) -> list[np.ndarray]:
+    parts = batch.values() if isinstance(batch, dict) else batch
+    return [batch] if isinstance(batch, np.ndarray) else [leaf for part in parts for leaf in _leaves(part)]
 
 
 def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
