@@ -160,9 +160,11 @@ def test_a_row_of_the_wrong_width_is_named_or_dropped(read, row, cause):
         assert read(text, drop_bad_rows=True).obs.tolist() == [0, 3]
 
 
-def test_a_row_of_totals_is_no_step(read):
+@pytest.mark.parametrize("episode", [None, "day"])
+def test_a_row_of_totals_is_no_step(read, episode):
+    assert len(read("x,day\nminor,Mon\ntotal,Mon\n", episode=episode)) == 1
     with pytest.raises(ValueError, match="data row 3: it is a row of totals"):
-        read("day,x\nMon,1\nTue,2\nTotal,3\n")
+        read("day,x\nMon,1\nTue,2\nTotal,3\n", episode=episode)
 
 
 def test_a_space_that_looks_like_any_other_makes_no_new_id_or_label(read):

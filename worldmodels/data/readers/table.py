@@ -77,7 +77,7 @@ def read_table(
     kinds = {name: _ROLES[role] for name, role in roles.items()} | dict.fromkeys(names["time"], _ROLES["time"])
     twins = {later: now for later, now in zip(names["next_obs"], names["obs"], strict=False) if roles[later] != "obs"}
     with workspace() as (db, folder):
-        tables, skipped = _open(path if source is None else source, list(roles), dialect, db, folder)
+        tables, skipped = _open(path if source is None else source, kinds, dialect, db, folder)
         cells = read_cells(tables, kinds, twins, dialect)
         _check_numbers(cells, roles, dialect)
         title = tables[0].name + (f" and {len(tables) - 1:,} more" if len(tables) > 1 else "")
@@ -128,7 +128,9 @@ def _check_request(names: dict[str, list[str]], ends: str | None, history: int, 
             raise ValueError(f"{role} takes one column, got {columns}. Combine them into one.")
 
 
-def _open(source: Any, wanted: list[str], dialect: Dialect, db: Any, folder: Path) -> tuple[list[Table], list[str]]:
+def _open(
+    source: Any, roles: dict[str, Role], dialect: Dialect, db: Any, folder: Path
+) -> tuple[list[Table], list[str]]:
     """The tables that have rows, and a note for each of the others."""
     single = isinstance(source, str) or hasattr(type(source), "columns") or hasattr(source, "keys")
     single = single or not isinstance(source, Iterable)
@@ -149,7 +151,7 @@ def _open(source: Any, wanted: list[str], dialect: Dialect, db: Any, folder: Pat
                 "For arrays, use Transitions.from_arrays."
             )
         try:
-            tables.append(Table(item, name, wanted, dialect, db, folder / str(index)))
+            tables.append(Table(item, name, roles, dialect, db, folder / str(index)))
         except EmptyTable:
             if not tables and index == len(sources) - 1:
                 raise

@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,11 +72,13 @@ def workspace() -> Iterator[tuple[Any, Path]]:
 class Table:
     """`all_rows` and `rows` are SQL for the rows with and without the empty ones; `fault` is 0 for a sound row."""
 
-    def __init__(self, source: Any, name: str, wanted: Sequence[str], dialect: Dialect, db: Any, scratch: Path) -> None:
+    def __init__(
+        self, source: Any, name: str, roles: Mapping[str, str], dialect: Dialect, db: Any, scratch: Path
+    ) -> None:
         self.name, self.db, self.separator, self.added_rows = name, db, "", 0
         self.parameters: dict[str, Any] = {}
         self.types: dict[str, str] = {}  # of the wanted columns, unless the file holds only text
-        self._wanted, self._fault = wanted, "0"
+        self._roles, self._wanted, self._fault = roles, list(roles), "0"
         if not isinstance(source, Path):
             self._open_frame(source, f"frame{scratch.name}")
         elif not source.is_file():
@@ -160,12 +162,13 @@ class Table:
             "nullstr = chr(1), parallel = false)"
         )
         self._choose(layout.header, columns)
-        # A spreadsheet's totals would pass for a step if their title is in a column that is not read.
+        # A spreadsheet's totals would pass for a step, but a state or an action may be labelled "total".
+        is_value = any(self.columns[name] == "c0" for name, role in self._roles.items() if role == "value")
         totals = "c0 >= 'A' AND regexp_full_match(c0, '(?i)(grand |sub)?totals?:? *')"
         self._fault = (
             f"CASE WHEN (CASE WHEN c0 >= '!' THEN false ELSE regexp_full_match(concat({', '.join(columns)}), '\\s*') "
             f"END) THEN {EMPTY} WHEN c{last} IS NULL THEN 2 WHEN trim({columns[-1]}) <> '' THEN 3 "
-            f"WHEN {'false' if 'c0' in self.columns.values() else totals} THEN 4 ELSE 0 END"
+            f"WHEN {'false' if is_value else totals} THEN 4 ELSE 0 END"
         )
 
     def _open_json(self, scratch: Path) -> None:
