@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from worldmodels.data.transitions import Transitions
     from worldmodels.evaluation.compare import compare
     from worldmodels.evaluation.evaluate import evaluate
+    from worldmodels.evaluation.returns import estimate_return
     from worldmodels.fitting import fit
     from worldmodels.model.world_model import Outcome, WorldModel, load_model
     from worldmodels.simulation.env import LearnedTransitionEnv
@@ -38,6 +39,7 @@ __all__ = [
     "collect",
     "compare",
     "dyna",
+    "estimate_return",
     "evaluate",
     "fit",
     "load_model",
@@ -61,6 +63,7 @@ _HOMES = {
     "collect": "data.collect",
     "compare": "evaluation.compare",
     "dyna": "control.dyna",
+    "estimate_return": "evaluation.returns",
     "evaluate": "evaluation.evaluate",
     "fit": "fitting",
     "load_model": "model.world_model",

@@ -15,6 +15,7 @@ from worldmodels.data.matching import matched_to
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces
 from worldmodels.data.transitions import Transitions
+from worldmodels.evaluation.diagnosis import ModelWarning, self_check
 from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
@@ -81,6 +82,8 @@ def fit(
         raise job.interrupt
     if path:
         path.unlink(missing_ok=True)
+    for text in self_check(fitted, np.random.default_rng(job.seed)):
+        warnings.warn(f"This model is not to be trusted: {text}.", ModelWarning, stacklevel=2)
     return fitted
 
 
@@ -88,6 +91,7 @@ def refit(data: Transitions, last: WorldModel | None, model: str, *, seed: int, 
     """A model of all the data so far, which goes on from the last one where that saves work."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", SmallDataWarning)
+        warnings.simplefilter("ignore", ModelWarning)  # early models are poor, and more data is on its way
         if last is None or FAMILIES[last.family].accumulates:  # a table is counted afresh, and may have been outgrown
             return fit(data, model, seed=seed, progress=False, **options)
         options = {name: value for name, value in options.items() if name not in SHAPE_OPTIONS}

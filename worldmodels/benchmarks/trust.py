@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.benchmarks import odds
+from worldmodels.benchmarks import estimates, odds
 from worldmodels.benchmarks.runner import Case, Result, run_cases, timed
 from worldmodels.benchmarks.worlds import Jumps
 from worldmodels.control.agents import train_agent
@@ -185,9 +185,10 @@ CASES: dict[str, Case] = {
     "symbolic-breakout": partial(symbolic, _breakout, _legal_breakout, "density"),
     "symbolic-obstacles": partial(symbolic, _obstacles, _legal_obstacles, "density"),
     **odds.CASES,
+    **estimates.CASES,
 }
 
 
 def run(out: Path, *, rows: Sequence[str] = (), seeds: Sequence[int] = (0, 1, 2), workers: int = 1) -> str:
-    """The symbolic rows need `pip install minatar minigrid`."""
+    """The symbolic rows need `pip install minatar minigrid`, and the lander and Hopper `"gymnasium[box2d,mujoco]"`."""
     return run_cases(CASES, out / "trust.json", rows, seeds, workers)[1]

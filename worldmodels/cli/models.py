@@ -59,26 +59,36 @@ def fit(
 @click.argument("model", type=PATH)
 @click.argument("reference")
 @options.env_args
+@options.policy
+@click.option("--steps", type=COUNT, help="Fresh steps to play in the env; 5,000 if it has no exact dynamics.")
 @click.option("--draws", type=COUNT, help="Outcomes sampled for each state and action.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--plot", type=PATH, is_flag=False, flag_value="report.png", help="Also draw the report, to this file.")
 @options.seed
 @options.force
 def evaluate(
-    model: Path, reference: str, env_args: dict[str, Any], as_json: bool, plot: Path | None, force: bool, **common: Any
+    model: Path,
+    reference: str,
+    env_args: dict[str, Any],
+    policy: Path | None,
+    as_json: bool,
+    plot: Path | None,
+    force: bool,
+    **common: Any,
 ) -> None:
-    """Score a model against held-out data or an env with exact dynamics.
+    """Score a model against held-out data or any env.
 
     REFERENCE is a data file or an env id.
     """
     from worldmodels.evaluation.figures import report_figure, save_figure
 
-    options.claim(plot, force, model, Path(reference))
+    options.claim(plot, force, model, policy, Path(reference))
     if Path(reference).is_file() or Path(reference).suffix == ".wmd":
-        report: Any = wm.evaluate(model, wm.Transitions.load(reference), **common)
+        data: Any = wm.Transitions.load(reference)
+        report: Any = wm.evaluate(model, data, policy=policy, **common)
     else:
         with options.make_env(reference, env_args) as env:
-            report = wm.evaluate(model, env, **common)
+            report = wm.evaluate(model, env, policy=options.load_policy(policy, env), **common)
     click.echo(report.to_json() if as_json else report)
     if plot:
         save_figure(report_figure(report), plot)
@@ -121,7 +131,6 @@ def train(
     from worldmodels.control.agent_files import save_agent
     from worldmodels.control.agents import ALGORITHMS
     from worldmodels.data.spaces import require_same_spaces
-    from worldmodels.evaluation.compare import imagined_return
 
     if (model is None) == (real_steps is None):
         raise click.UsageError("Pass either a MODEL to train in, or --env and --real-steps to run Dyna.")
@@ -168,7 +177,7 @@ def train(
         save_agent(policy, out)
         click.echo(f"Saved {out}")
     if env is None:
-        click.echo(f"imagined return {imagined_return(policy, world, episodes=episodes, seed=seed)}")
+        click.echo(wm.estimate_return(policy, world, episodes=episodes, seed=seed))
     else:
         click.echo(wm.compare(policy, world, env, episodes=episodes, seed=seed))
 

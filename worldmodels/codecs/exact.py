@@ -7,7 +7,7 @@ import numpy as np
 from worldmodels.codecs.domain import FEW_VALUES, Domain
 
 MAX_OPTIONS = 4096  # for a column whose space says that it is categorical
-_MOST_STEPS = 32
+_MOST_STEPS, _WIDE = 32, 1000
 _STICKY = 0.1  # the share of steps in which a flag or a mode changes, at most
 _OFTEN, _LEAST_COUNT, _MOST_ATOMS = 0.02, 5, 8
 _STANDS_OUT, _NEIGHBOURS = 4, 8  # how many times as often as its neighbours a value must occur to be special
@@ -27,7 +27,8 @@ def find_exact(now: np.ndarray | None, after: np.ndarray, domain: Domain, inputs
     moved = np.ones(len(after), bool) if now is None else now != after
     values, whole = np.unique(after[moved]), (after == np.rint(after)).all()
     if whole and now is not None and (now == np.rint(now)).all():
-        if (cover := _cover(now, after, MAX_OPTIONS if domain.nominal else FEW_VALUES)) is not None:
+        limit = MAX_OPTIONS if domain.nominal else FEW_VALUES
+        if (cover := _cover(now, after, limit, 0 if domain.nominal and are_ids(after) else _MOST_STEPS)) is not None:
             # Staying is then one option, likely from the start, and not a rule to be learned for each value.
             sticky = moved.mean() < _STICKY and 0 not in cover[0]
             return Exact(np.r_[np.zeros(int(sticky)), cover[0]], cover[1], True)
@@ -39,6 +40,11 @@ def find_exact(now: np.ndarray | None, after: np.ndarray, domain: Domain, inputs
     elif len(values) <= (FEW_VALUES if whole else min(FEW_VALUES, max(2, moved.sum() / 4))):
         return Exact(np.zeros(int(not moved.all())), values, True)
     return _atoms(~moved, after, domain, inputs)
+
+
+def are_ids(values: np.ndarray) -> bool:
+    """Whether whole numbers are scattered over a wide range, so that a step from one would land on none."""
+    return bool(np.ptp(values) > max(_WIDE, 2 * len(np.unique(values))))
 
 
 def _atoms(stayed: np.ndarray, after: np.ndarray, domain: Domain, inputs: np.ndarray) -> Exact:
@@ -62,7 +68,7 @@ def _atoms(stayed: np.ndarray, after: np.ndarray, domain: Domain, inputs: np.nda
     return Exact(np.zeros(int((stayed & ~np.isin(after, atoms)).sum() >= often)), np.sort(atoms), False)
 
 
-def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _cover(now: np.ndarray, after: np.ndarray, limit: int, most_steps: int) -> tuple[np.ndarray, np.ndarray] | None:
     """The few steps and set values that explain every move of an integer, found greedily; None past `limit`."""
     pairs = np.unique(now + 1j * after)
     steps, step_of = np.unique(pairs.imag - pairs.real, return_inverse=True)
@@ -73,7 +79,7 @@ def _cover(now: np.ndarray, after: np.ndarray, limit: int) -> tuple[np.ndarray, 
     used_values: list[float] = []
     while len(step_of) and len(used_steps) + len(used_values) < limit:
         by_step, by_value = np.bincount(step_of), np.bincount(value_of)
-        if by_step.max() > by_value.max() and len(used_steps) < _MOST_STEPS:
+        if by_step.max() > by_value.max() and len(used_steps) < most_steps:
             used_steps.append(steps[by_step.argmax()])
             left = step_of != by_step.argmax()
         else:

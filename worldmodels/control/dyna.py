@@ -21,7 +21,7 @@ from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.data.time_limits import time_limit_of
 from worldmodels.data.transitions import Transitions
-from worldmodels.evaluation.compare import DEFAULT_TIME_LIMIT, imagined_return
+from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT, imagine
 from worldmodels.fitting import check_family, refit
 from worldmodels.model.experience import value_range
 from worldmodels.model.world_model import WorldModel
@@ -128,8 +128,8 @@ class _Learner:
         # A resumed run has a new agent, which makes up for the rounds that it missed.
         steps = self.imagined_steps * (1 if last else min(round_number, 4))
         agent = self.trainer.train(model, steps, agent_seed, max_episode_steps=length, start_fn=visited)
-        imagined = imagined_return(agent, model, episodes=32, seed=score_seed)
-        summary = Round(len(data), real_return, imagined.mean)
+        imagined = imagine(agent, model, 32, model.time_limit or DEFAULT_TIME_LIMIT, score_seed)
+        summary = Round(len(data), real_return, float(imagined.returns.mean()))
         for name, value in summary._asdict().items():
             if value is not None:
                 agent.logger.record(f"dyna/{name}", value)

@@ -1,5 +1,6 @@
 """A policy's imagined return beside its real one."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,24 +10,23 @@ import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
+from worldmodels.data.arguments import require_count
 from worldmodels.data.collect import opened
 from worldmodels.data.masks import mask_reader
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
 from worldmodels.data.time_limits import time_limit_of, time_limit_shown
-from worldmodels.evaluation.report import Report
-from worldmodels.model.rollout import Rollout, following
+from worldmodels.evaluation.report import Report, warning_lines
+from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT, estimate_return
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.scores import Estimate, estimate_mean
 from worldmodels.training.torch_state import standard_torch
 
-DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
-
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Report):
-    """Undiscounted returns, with 95% confidence intervals."""
+    """Undiscounted returns, with 95% intervals. The imagined one is that of `estimate_return`."""
 
     imagined: Estimate
     real: Estimate
@@ -34,6 +34,22 @@ class Comparison(Report):
     real_length: float
     unknown_steps: float  # the share of imagined steps that the model had no ground for
     episodes: int
+    warnings: list[str]
+
+    @property
+    def verdict(self) -> str:
+        gap = self.imagined.mean - self.real.mean
+        if abs(gap) <= math.hypot(*(each.high - each.mean for each in (self.imagined, self.real))) + 1e-3 * abs(
+            self.real.mean
+        ):
+            return "The model and the real env agree on this policy, within their intervals."
+        return (
+            f"The model is wrong about this policy: it promises {abs(gap):.3g} {'more' if gap > 0 else 'less'} than "
+            "the real env pays. Collect some episodes with this policy, and fit again."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"verdict": self.verdict}
 
     def __str__(self) -> str:
         rows = [
@@ -43,8 +59,8 @@ class Comparison(Report):
         table = tabulate(
             rows, [f"{self.episodes:,} episodes", "return (95% interval)", "length"], disable_numparse=True
         )
-        note = f"\n{self.unknown_steps:.2%} of imagined steps were outside the data." if self.unknown_steps else ""
-        return table + note
+        note = [f"{self.unknown_steps:.2%} of imagined steps were outside the data."] if self.unknown_steps else []
+        return "\n".join([table, self.verdict, *note, *warning_lines(self.warnings)])
 
 
 def compare(
@@ -57,8 +73,7 @@ def compare(
     deterministic: bool = True,
 ) -> Comparison:
     """Run `policy` in the model and in the real env, under the same time limit and the model's task, if it has one."""
-    if episodes < 2:
-        raise ValueError(f"A confidence interval needs at least 2 episodes, got {episodes}.")
+    require_count("episodes", episodes, least=2, most=100_000_000)
     model = as_model(model)
     model_seed, env_seed, action_seed, policy_seed = spawn_seeds(seed, 4)
     with opened(real) as env, seeded_globals(policy_seed), standard_torch():
@@ -68,37 +83,19 @@ def compare(
         limit = time_limit_of(env) or model.time_limit or DEFAULT_TIME_LIMIT
         act = PolicyRunner(policy, model, seed=action_seed, deterministic=deterministic)
         returns, lengths, cut = real_returns(act, env, episodes, limit, env_seed, task=model)
-        limit = time_limit_shown(lengths, cut, limit) or limit
-        imagined, steps, unknown = _imagine(act, model, episodes, limit, np.random.default_rng(model_seed))
-    return Comparison(
-        estimate_mean(imagined),
-        estimate_mean(returns),
-        steps / episodes,
-        float(lengths.mean()),
-        unknown / steps,
-        episodes,
+    limit = time_limit_shown(lengths, cut, limit) or limit
+    ours = estimate_return(
+        policy, model, episodes=episodes, seed=model_seed, deterministic=deterministic, max_episode_steps=limit
     )
-
-
-def imagined_return(policy: Any, model: WorldModel, *, episodes: int, seed: int | None) -> Estimate:
-    """The imagined half of `compare`, for when there is no real env or no step of it to spare."""
-    model_seed, action_seed, policy_seed = spawn_seeds(seed, 3)
-    act, limit = PolicyRunner(policy, model, seed=action_seed), model.time_limit or DEFAULT_TIME_LIMIT
-    with seeded_globals(policy_seed), standard_torch():
-        return estimate_mean(_imagine(act, model, episodes, limit, np.random.default_rng(model_seed))[0])
-
-
-def _imagine(
-    act: PolicyRunner, model: WorldModel, episodes: int, limit: int, rng: np.random.Generator
-) -> tuple[np.ndarray, int, int]:
-    """Each episode's return, the number of steps, and how many of those were unknown. Episodes run side by side."""
-    rollout = Rollout(model, episodes, max_episode_steps=limit)
-    rollout.reset(rng)
-    returns, steps, unknown = np.zeros(episodes), 0, 0
-    for turn, outcome in rollout.run(following(act, episodes), rng):
-        returns[turn.rows] += outcome.reward
-        steps, unknown = steps + len(turn.rows), unknown + int((~outcome.known).sum())
-    return returns, steps, unknown
+    return Comparison(
+        imagined=Estimate(ours.mean, ours.low, ours.high),
+        real=estimate_mean(returns),
+        imagined_length=ours.length,
+        real_length=float(lengths.mean()),
+        unknown_steps=ours.unknown_steps,
+        episodes=episodes,
+        warnings=ours.warnings,
+    )
 
 
 def real_returns(

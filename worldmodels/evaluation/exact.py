@@ -12,13 +12,15 @@ from tabulate import tabulate
 from worldmodels.data import batches
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.envs.grid import VALID_TOLERANCE
+from worldmodels.evaluation.diagnosis import data_warnings
 from worldmodels.evaluation.exact_dynamics import ExactDynamics, exact_dynamics
-from worldmodels.evaluation.report import Report
+from worldmodels.evaluation.report import Report, warning_lines
 from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import l1_distance
 
 _RAW_DRAWS = 200
 _INVALID = -1
+_FAR_OFF = 0.3  # an L1; sampling alone gives about sqrt(outcomes / draws)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class ExactReport(Report):
     raw_validity: float  # of the network's own output
     known: float
     draws: int
+    warnings: list[str]
     pairs: list[PairScore] = field(metadata={"json": False})
     measured_steps: int = 0  # the played steps that stood in for exact dynamics, if wrappers changed those
 
@@ -62,7 +65,8 @@ class ExactReport(Report):
         ]
         truth = f"{self.measured_steps:,} steps of the wrapped env" if self.measured_steps else "exact dynamics"
         heading = f"{self.family} against {truth}: {len(self.pairs)} (state, action) pairs, {self.draws:,} draws each"
-        return f"{heading}\n{tabulate(rows, tablefmt='plain', disable_numparse=True, colalign=('left', 'right'))}"
+        table = tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=("left", "right"))
+        return "\n".join([heading, table, *warning_lines(self.warnings)])
 
 
 def evaluate_exact(model: WorldModel, env: gym.Env, *, draws: int, rng: np.random.Generator) -> ExactReport:
@@ -75,7 +79,27 @@ def evaluate_exact(model: WorldModel, env: gym.Env, *, draws: int, rng: np.rando
         for name in ("l1", "joint_l1", "validity", "raw_validity", "known")
     }
     worst, measured = max(pair.l1 for pair in pairs), truth.measured_steps
-    return ExactReport(family=model.family, worst_l1=worst, draws=draws, pairs=pairs, measured_steps=measured, **means)
+    return ExactReport(
+        family=model.family,
+        warnings=_warnings(model, pairs, draws),
+        worst_l1=worst,
+        draws=draws,
+        pairs=pairs,
+        measured_steps=measured,
+        **means,
+    )
+
+
+def _warnings(model: WorldModel, pairs: list[PairScore], draws: int) -> list[str]:
+    warnings, known = data_warnings(model), [pair for pair in pairs if pair.known]
+    if len(known) < len(pairs):
+        warnings.append(
+            f"the model has no data for {len(pairs) - len(known):,} of {len(pairs):,} (state, action) pairs"
+        )
+    wrong = sum(pair.joint_l1 > _FAR_OFF + 2 * np.sqrt(len(pair.true) / draws) for pair in known)
+    if wrong > 0.02 * len(known):
+        warnings.append(f"{wrong:,} of the {len(known):,} pairs that the model knows have an L1 of over {_FAR_OFF}")
+    return warnings
 
 
 def _score(

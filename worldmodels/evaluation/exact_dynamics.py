@@ -1,6 +1,6 @@
 """The true distributions of envs that expose them: our grids, and toy-text envs with a table `P`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.data import batches
-from worldmodels.data.spaces import require_same_spaces
 from worldmodels.envs.grid import ExactOutcome, GridWorld
 from worldmodels.evaluation.played import Played
 
-_HELD_OUT = "Evaluate on held-out transitions instead: evaluate(model, collect(env, 5000))."
 # These pass every step on as it is.
 _TRANSPARENT = (
     gym.wrappers.TimeLimit,
@@ -23,6 +21,10 @@ _TRANSPARENT = (
     gym.wrappers.RenderCollection,
     gym.wrappers.HumanRendering,
 )
+
+
+class NoExactDynamics(TypeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def exact_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
     seen = played.observations()
     states = [obs for obs in seen if any(played.is_measured(obs, action) for action in table.actions)]
     if not states:
-        raise TypeError(f"The wrappers of {env} change its dynamics, and its states recur too seldom. {_HELD_OUT}")
+        raise NoExactDynamics(f"The wrappers of {env} change its dynamics, and its states recur too seldom.")
     return ExactDynamics(
         np.stack(states), table.actions, played.outcomes, lambda _: seen, played.is_measured, played.steps
     )
@@ -56,9 +58,10 @@ def exact_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
 
 def _unwrapped_dynamics(env: gym.Env, rng: np.random.Generator) -> ExactDynamics:
     base: Any = env.unwrapped
-    if not isinstance(base, GridWorld) and not hasattr(base, "P"):
-        raise TypeError(f"{base} does not expose its exact dynamics (a toy-text table P). {_HELD_OUT}")
-    require_same_spaces(env, base, "the wrapped env", "the env whose dynamics are known", _HELD_OUT)
+    if not isinstance(base, GridWorld) and not isinstance(getattr(base, "P", None), Mapping | list):
+        raise NoExactDynamics(f"{base} does not expose its exact dynamics (a toy-text table P).")
+    if (env.observation_space, env.action_space) != (base.observation_space, base.action_space):
+        raise NoExactDynamics(f"The wrappers of {env} change its spaces.")
     actions = range(base.action_space.start, base.action_space.start + base.action_space.n)
     if isinstance(base, GridWorld):
         return ExactDynamics(base.states(rng), actions, base.outcomes, base.legal_states)

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, ScalarFormatter
 from worldmodels.envs.grid import GridWorld
 from worldmodels.evaluation.exact import ExactReport, PairScore
 from worldmodels.evaluation.held_out import HeldOutReport
+from worldmodels.evaluation.report import warning_lines
 from worldmodels.storage.files import atomic_path
 
 MODEL_COLOUR, REAL_COLOUR = "#d95f02", "#4d5b6b"
@@ -113,7 +114,7 @@ def _held_out_figure(report: HeldOutReport) -> Figure:
     coverage.set(title="Covered by the training data", ylim=(0, 1.1))
 
     likelihood = [] if report.log_likelihood is None else [f"Log-likelihood: {report.log_likelihood:.4g} a step"]
-    lines = [*likelihood, *([f"Warning: {text}." for text in report.warnings] or ["No warnings."])]
+    lines = [*likelihood, *(warning_lines(report.warnings) or ["No warnings."])]
     notes.axis("off")
-    notes.text(0, 1, plain("\n\n".join(textwrap.fill(line, 44) for line in lines)), va="top")
+    notes.text(0, 1, plain("\n\n".join(textwrap.fill(line, 52) for line in lines)), va="top", fontsize=9)
     return figure

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from tabulate import tabulate
 
 from worldmodels.data import batches
 from worldmodels.data.matching import matched_to
+from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.transitions import Transitions
+from worldmodels.evaluation.diagnosis import FAILED, STILLNESS, data_warnings, path_warnings, step_warnings
 from worldmodels.evaluation.features import Features, column_names
-from worldmodels.evaluation.report import Report
+from worldmodels.evaluation.report import Report, warning_lines
+from worldmodels.evaluation.two_sample import PATH_STEPS, TwoSample, compare_paths, compare_steps
+from worldmodels.model.experience import Stretches
 from worldmodels.model.rollout import Rollout
 from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import distance_from_uniform, energy_score, rank_of_truth
@@ -19,7 +22,6 @@ from worldmodels.scores import distance_from_uniform, energy_score, rank_of_trut
 HORIZONS = (1, 2, 5, 10, 20, 50)
 CALIBRATION_BINS = 10
 _ROWS, _DRIFT_ROWS, _DRIFT_DRAWS, _VALUES_A_PASS = 2000, 200, 4, 1 << 22
-_FEW = 30  # fewer events than this are too few to learn from, or to score on
 
 
 class Versus(NamedTuple):
@@ -44,6 +46,8 @@ class HeldOutReport(Report):
     termination_error: Versus
     drift: dict[int, Versus]  # the energy score after that many steps
     columns: dict[str, Versus]  # the energy score of each named column, in its own units
+    step_test: TwoSample | None  # None where there are too few rows
+    path_test: TwoSample | None  # also where the logged actions cannot be replayed
     state_coverage: float
     action_coverage: float
     reward_coverage: float
@@ -61,14 +65,18 @@ class HeldOutReport(Report):
         rows = [(name, f"{score.model:.4g}", f"{score.baseline:.4g}") for name, score in scores.items()]
         if self.log_likelihood is not None:
             rows.insert(1, ("log-likelihood", f"{self.log_likelihood:.4g}", ""))
+        tests = {"steps": self.step_test, f"{PATH_STEPS}-step paths": self.path_test}
+        rows += [(f"{name} told apart (0.5 is never)", f"{test.auc:.2f}", "") for name, test in tests.items() if test]
         coverage = {"states": self.state_coverage, "actions": self.action_coverage, "rewards": self.reward_coverage}
         rows += [(f"{name} covered", f"{share:.2%}", "") for name, share in coverage.items()]
         headers = [f"{self.rows:,} held-out steps", self.family, "nothing changes"]
         table = tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
-        return "\n".join([table, *([f"Warning: {text}." for text in self.warnings] or ["No warnings."])])
+        return "\n".join([table, *(warning_lines(self.warnings) or ["No warnings."])])
 
 
-def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: np.random.Generator) -> HeldOutReport:
+def evaluate_held_out(
+    model: WorldModel, data: Transitions, *, draws: int, rng: np.random.Generator, policy: PolicyRunner | None = None
+) -> HeldOutReport:
     if not len(data):
         raise ValueError("The held-out data is empty. Hold some out with data.split(0.1).")
     data = matched_to(model, data, "the held-out data")
@@ -96,6 +104,7 @@ def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: 
         "impossible": None if possible is None else 1 - len(possible) / len(rows),
         "state_coverage": float(each["known"].mean()),
     }
+    steps, paths = compare_steps(model, Stretches.of(data, _ROWS), rng), compare_paths(model, data, policy, rng)
     return HeldOutReport(
         family=model.family,
         rows=len(rows),
@@ -109,7 +118,9 @@ def evaluate_held_out(model: WorldModel, data: Transitions, *, draws: int, rng: 
         reward_coverage=float(
             np.mean((data.reward >= experience.lowest_reward) & (data.reward <= experience.highest_reward))
         ),
-        warnings=_warnings(model, len(rows), **judged),
+        step_test=steps.with_past if steps else None,
+        path_test=paths,
+        warnings=_warnings(model, len(rows), **judged) + step_warnings(steps, FAILED) + path_warnings(paths),
         **judged,
     )
 
@@ -181,30 +192,16 @@ def _warnings(
     impossible: float | None,
     state_coverage: float,
 ) -> list[str]:
-    experience, space = model.experience, model.action_space
     warnings = []
     if rows < 100:
         warnings.append(f"only {rows} held-out steps, too few to score the model")
-    for count, what in ((experience.rewarded, "rewarded step"), (experience.terminations, "termination")):
-        if 0 < count < _FEW:
-            warnings.append(f"only {count} {what}{'s' * (count > 1)} in the training data")
-    if experience.lowest_reward == experience.highest_reward == 0:
-        warnings.append("no rewarded steps in the training data; collect with a better policy, or use with_task")
-    if isinstance(space, gym.spaces.Discrete):
-        labels = next((model.description.labels.get(name) for name in model.description.action_names), None)
-        for index in np.flatnonzero(experience.action_counts < _FEW)[:10].tolist():
-            count, action = experience.action_counts[index], space.start + index
-            name = repr(labels[action]) if labels else action
-            how_often = {0: "never tried", 1: "tried only once"}.get(count, f"tried only {count} times")
-            warnings.append(f"action {name} {how_often}")
-    elif experience.action_coverage < 0.8:
-        warnings.append(f"the actions tried span only {experience.action_coverage:.0%} of their range")
+    warnings += data_warnings(model)
     if state_coverage < 0.99:
         warnings.append(f"{1 - state_coverage:.1%} of held-out steps start where the model has no data")
     if impossible and impossible > 0.01:
         warnings.append(f"{impossible:.1%} of held-out steps are impossible according to the model")
     if energy.model >= energy.baseline > 0:
-        warnings.append("the model predicts no better than 'nothing changes'")
+        warnings.append(STILLNESS)
     # A model that is nearly exact ranks the truth oddly, and nobody need care.
     if calibration.model > 0.1 + 1.4 / np.sqrt(rows) and energy.model > 0.02 * energy.baseline:
         warnings.append("the model's spread does not match the data's; its draws are too alike, too wide or off centre")

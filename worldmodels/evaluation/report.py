@@ -19,6 +19,10 @@ class Report:
         return str(self)
 
 
+def warning_lines(warnings: list[str]) -> list[str]:
+    return [f"Warning: {text}." for text in warnings]
+
+
 def _plain(value: Any) -> Any:
     """Named tuples become objects, and numbers that JSON lacks become null."""
     if hasattr(value, "_asdict"):

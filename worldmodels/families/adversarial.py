@@ -16,7 +16,7 @@ from worldmodels.training.optimiser import NO_MOMENTUM, Optimiser
 class AdversarialFamily(NeuralFamily):
     components = 8
     # A critic has to learn before its generator can, and the held-out energy score barely sees narrow modes.
-    effort, least_share = 1.5, 0.6
+    effort, least_share = 1.25, 0.6
     draws_along_segments = False  # under the paper's recipe: T points for each pair, and not one
 
     @abstractmethod

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import gymnasium as gym
 import numpy as np
 
+from worldmodels.codecs.exact import are_ids
 from worldmodels.data.transitions import Transitions
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.families.density import Density
@@ -12,7 +14,15 @@ from worldmodels.training.checkpoints import Job
 
 TABLE, NETWORK = Tabular(), Density()
 _RARELY, _OFTEN = 1e-3, 0.05  # shares of held-out steps that a table fails to foresee
+_MANY_IDS = 1000
 _FLOOR = np.log(1e-4)  # in a comparison, no one step costs more than this
+
+
+def is_one_of_many_ids(data: Transitions) -> bool:
+    if not isinstance(data.observation_space, gym.spaces.Discrete):
+        return False
+    changes, states = (len(np.unique(values)) for values in (data.next_obs - data.obs, data.next_obs))
+    return states > _MANY_IDS and (are_ids(data.next_obs) or changes > _MANY_IDS)
 
 
 def choose_family(data: Transitions, options: FitOptions, job: Job) -> tuple[Family, str]:
@@ -21,6 +31,8 @@ def choose_family(data: Transitions, options: FitOptions, job: Job) -> tuple[Fam
         return NETWORK, "the observations or actions are continuous, so there is nothing to count"
     if options != FitOptions():
         return NETWORK, "the options given are those of a network"
+    if is_one_of_many_ids(data):
+        return TABLE, "the state is one of many ids, among which a network has nothing to share"
     if len(data) < 10:
         return TABLE, f"{len(data)} transitions are too few to train a network"
     rest, held_out = data.split(0.2, seed=job.seed)

@@ -33,7 +33,7 @@ from worldmodels.training.torch_state import standard_torch
 from worldmodels.training.trainer import Objective, train
 
 _WHOLE_BATCH, _SITES_A_BATCH = 1024, 4096
-_MANY_REALS = 6
+_FEW_REALS, _MANY_REALS = 3, 6
 
 
 class Setting(NamedTuple):
@@ -145,7 +145,8 @@ class NeuralFamily(Family):
             sites = max(1, examples.rows[0].sites.shape[1])
             at_once = rows <= _WHOLE_BATCH and rows * sites <= _SITES_A_BATCH and network.mixture is None
             size = options.batch_size or (_WHOLE_BATCH if at_once else min(256, max(32, _SITES_A_BATCH // sites)))
-            budget = Budget.for_rows(rows, size, steps=options.steps, effort=self.effort, least=self.least_share)
+            work = rows * max(1.0, len(network.signature.reals) / _FEW_REALS)
+            budget = Budget.for_rows(work, size, steps=options.steps, effort=self.effort, least=self.least_share)
             self.prepare(network, examples)
             objective = self.objective(network.to(job.device), setting._replace(shrinkage=_shrinkage(examples, size)))
         train(name, objective, examples, budget, rng, job)

@@ -16,7 +16,7 @@ from worldmodels.storage.manifest import stored
 
 _LANDMARKS, _SAMPLE = 48, 50_000
 _MARGIN = 0.5  # how far past the range seen a column may go, as a share of that range
-_TAIL = 3.0  # or this many times the length of its tail, from 1,000 steps; more data has shown more of the tail
+_TAIL = 5.0  # or this many times the length of its tail, from 1,000 steps; more data has shown more of the tail
 _SLACK = 4.0  # the radius, over the farthest that any data point is from a landmark; tails can be heavy
 _LEAST_RADIUS = 1.5  # standard deviations
 _STRICT, _LEAST_TOLERANCE, _MOST_TERMS = 0.01, 0.5, 200  # in standard deviations of an invariant's terms
@@ -51,7 +51,7 @@ class Support:
             picked.append(distance.argmax())
             distance = np.minimum(distance, np.square(sample - sample[picked[-1]]).sum(axis=1))
         inner_low, inner_high = np.quantile(sample, [0.1, 0.9], axis=0) * scale
-        margin, reach = np.maximum(_MARGIN * (high - low), scale), _TAIL * min(1, 1000 / len(points)) ** (1 / 3)
+        margin, reach = np.maximum(_MARGIN * (high - low), scale), _TAIL * min(1, 1000 / len(points)) ** 0.5
         low, high = (
             low - np.maximum(margin, reach * (inner_low - low)),
             high + np.maximum(margin, reach * (high - inner_high)),

@@ -16,6 +16,7 @@ class GeneratorConfig:
     # Weights must move faster than means, or a critic drags a component across the gap between two modes.
     logit_gain: float = 5.0
     log_std_gain: float = 0.4
+    correlation_gain: float = 3.0
     log_std_range: tuple[float, float] = (math.log(1e-4), math.log(5.0))
 
     def __post_init__(self) -> None:

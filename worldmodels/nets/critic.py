@@ -35,7 +35,7 @@ class CriticInputs(NamedTuple):
     stds: Tensor  # [B, K, reals]
     components: Tensor  # [B, K]
     masks: Tensor  # [B, K, reals]
-    coupling: Tensor  # [reals, reals]
+    cholesky: Tensor  # [reals, reals], of their correlation
 
 
 def generate(
@@ -61,19 +61,19 @@ def generate(
         discrete, surprisal = discrete.take(nodes), surprisal[nodes]
         log_prob = log_prob[nodes] + mixture.log_weights[nodes, components]
         means, stds = mixture.mean[nodes, components], mixture.log_std[nodes, components].exp()
-    reals = generator.reals(means, stds * torch.randn(means.shape, generator=rng).to(device) * noisy, discrete.picks)
+    reals = generator.reals(means, stds, torch.randn(means.shape, generator=rng).to(device) * noisy, discrete.picks)
     shape = sampler.weights.shape
     # The value of the last factor is 1; its gradient is that of each branch's probability.
     probabilities = sampler.weights * (log_prob - log_prob.detach()).exp().view(shape)
     probabilities = probabilities / probabilities.sum(dim=1, keepdim=True)
     masks = generator.real_mask(discrete.picks).expand_as(means)
     gaussians: Any = [part.detach().unflatten(0, shape) for part in (means, stds, components, masks)]
-    coupling = means[:0] if generator.mixture is None else generator.mixture.coupling.detach().tril(-1)
+    cholesky = means[:0] if generator.mixture is None else generator.mixture.cholesky.detach()
     return GeneratedOutcomes(
         points=_as_points(generator, discrete, reals).unflatten(0, shape),
         probabilities=probabilities,
         real=_as_points(generator, DiscreteChoices(None, real.moves.long(), real.picks), real.reals),
-        critic_inputs=CriticInputs(encoded, *gaussians, coupling),
+        critic_inputs=CriticInputs(encoded, *gaussians, cholesky),
         entropy=(probabilities * surprisal.view(shape)).sum(dim=1),
         log_barrier=log_barrier,
     )
@@ -133,7 +133,7 @@ class Critic(nn.Module):
 
 
 class ComponentCritic(nn.Module):
-    """A term of the critic at the scale of each Gaussian, with slopes that move it, widen it and couple its reals.
+    """A term of the critic at the scale of each Gaussian, with slopes that move it, widen it and correlate its reals.
 
     A mode may be far narrower than any feature that the critic's network would learn in time.
     """
@@ -148,13 +148,15 @@ class ComponentCritic(nn.Module):
         gaussian = self.entry(torch.cat([inputs.means, inputs.stds], dim=2)) + self.embedding(inputs.components)
         mean_slope, std_slope = self.slopes(encoded[:, None] + gaussian)[rows].chunk(2, dim=2)
         means, stds, masks = inputs.means[rows], inputs.stds[rows], inputs.masks[rows]
+        cholesky = inputs.cholesky
+        whitening = torch.linalg.solve_triangular(cholesky.T, torch.eye(len(cholesky), device=rows.device), upper=True)
+        scales = masks * stds * cholesky.diagonal()
 
         def score(reals: Tensor) -> Tensor:
-            deviations = (reals[:, None] - means) * masks
-            z = (deviations - deviations @ inputs.coupling.T) / stds * masks
+            z = ((reals[:, None] - means) / stds * masks) @ whitening
             nearness, size = torch.exp(-z.square().mean(dim=2) / (2 * _LOCAL_REACH**2)), (1 + z.square()).sqrt()
             slope = mean_slope + (z / size) @ self.cross_slopes.tril(-1).T
-            total: Tensor = (nearness * (masks * stds * (slope * z + std_slope * size)).sum(dim=2)).sum(dim=1)
+            total: Tensor = (nearness * (scales * (slope * z + std_slope * size)).sum(dim=2)).sum(dim=1)
             return total
 
         return score

@@ -85,16 +85,15 @@ class Generator(nn.Module):
         discrete, mixture = self.sample_discrete(self.encode(condition), sampler)
         if mixture is None:
             return discrete.rows, Choices(discrete.moves, discrete.picks, discrete.moves[:, :0].float())
-        nodes, means, innovations = sampler.reals(mixture)
+        nodes, means, stds, noise = sampler.reals(mixture)
         rows, moves, picks = discrete.take(nodes)
-        return rows, Choices(moves, picks, self.reals(means, innovations, picks))
+        return rows, Choices(moves, picks, self.reals(means, stds, noise, picks))
 
-    def reals(self, means: Tensor, innovations: Tensor, picks: list[Tensor]) -> Tensor:
-        """The real values, with 0 where the option picked is exact."""
+    def reals(self, means: Tensor, stds: Tensor, noise: Tensor, picks: list[Tensor]) -> Tensor:
+        """The real values from independent standard normal noise, with 0 where the option picked is exact."""
         if self.mixture is None:
             return means
-        mask = self.real_mask(picks)
-        return means * mask + self.mixture.deviations(innovations, mask if self._has_masks else None)
+        return (means + stds * (noise @ self.mixture.cholesky.T)) * self.real_mask(picks)
 
     def sample_discrete(self, encoded: EncodedCondition, sampler: Sampler) -> tuple[DiscreteChoices, Mixture | None]:
         """The discrete choices, and the distribution of the reals that follow each."""
@@ -129,10 +128,13 @@ class Generator(nn.Module):
         log_prob, _, mixture = self.score_discrete(self.encode(condition), discrete)
         if mixture is None or self.mixture is None:
             return log_prob
+        mask, deviations = self.real_mask(choices.picks), choices.reals[:, None] - mixture.mean
+        copula = deviations.new_zeros(())
+        if len(self.signature.reals) > 1:  # it trains only itself, or one column's error would excuse another's
+            z = (deviations / mixture.log_std.exp()).detach()
+            copula = losses.gaussian_copula(z, self.mixture.cholesky, mask if self._has_masks else None)
         density = losses.tempered_mixture_score if tempered else losses.mixture_log_density
-        mask = self.real_mask(choices.picks)
-        errors = self.mixture.innovations(choices.reals[:, None] - mixture.mean, mask[:, None])
-        return log_prob + density(mixture.log_weights, errors, mixture.log_std, mask)
+        return log_prob + density(mixture.log_weights, deviations, mixture.log_std, mask, copula)
 
     def features(self, condition: Condition) -> Tensor:
         """[B, width]: what the last layers see before any choice is made."""

@@ -11,7 +11,7 @@ from torch.distributions import Normal
 CriticScore = Callable[[Tensor], Tensor]
 CriticLoss = Callable[[CriticScore, Tensor, Tensor, Tensor, Tensor], Tensor]
 
-_TINY = 1e-12
+_TINY, _JITTER = 1e-12, 1e-6
 
 
 def sgan_critic_loss(critic: CriticScore, real: Tensor, fake: Tensor, mix: Tensor, weight: Tensor) -> Tensor:
@@ -52,12 +52,38 @@ def noise_loss(hidden: Tensor, noise: Tensor) -> Tensor:
     return -torch.log1p(slope.norm(dim=1) / math.sqrt(noise.shape[1])).mean()
 
 
-def mixture_log_density(log_weights: Tensor, errors: Tensor, log_std: Tensor, mask: Tensor) -> Tensor:
-    """The log-density of a value with these `errors` [B, M, R] from the Gaussians' means, over those in `mask`."""
-    return (log_weights + (_log_density(errors, log_std.exp()) * mask[:, None]).sum(dim=2)).logsumexp(dim=1)
+def gaussian_log_density(deviations: Tensor, std: Tensor) -> Tensor:
+    density: Tensor = Normal(deviations.new_zeros(()), std, validate_args=False).log_prob(deviations)
+    return density
 
 
-def tempered_mixture_score(log_weights: Tensor, errors: Tensor, log_std: Tensor, mask: Tensor) -> Tensor:
+def gaussian_copula(z: Tensor, factor: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, M]: what correlation adds to the log-density of standard scores z [B, M, R] that are each N(0, 1).
+
+    factor: [R, R], the correlation matrix's Cholesky factor. mask: [B, R], 0 for a score to marginalise; or None.
+    """
+    if mask is None:
+        inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor), device=z.device), upper=False)
+        whitened, log_determinant = z @ inverse.T, factor.diagonal().log().sum()
+    else:
+        correlation = (factor @ factor.T) * mask[:, None] * mask[..., None] + torch.diag_embed(1 + _JITTER - mask)
+        factor, z = torch.linalg.cholesky_ex(correlation).L, z * mask[:, None]
+        whitened = torch.linalg.solve_triangular(factor, z.mT, upper=False).mT
+        log_determinant = factor.diagonal(dim1=1, dim2=2).log().sum(dim=1, keepdim=True)
+    return 0.5 * (z.square() - whitened.square()).sum(dim=2) - log_determinant  # type: ignore[no-any-return]
+
+
+def mixture_log_density(
+    log_weights: Tensor, deviations: Tensor, log_std: Tensor, mask: Tensor, copula: Tensor
+) -> Tensor:
+    """The log-density of a value with these `deviations` [B, M, R] from the Gaussians' means, over those in `mask`."""
+    densities = gaussian_log_density(deviations, log_std.exp()) * mask[:, None]
+    return (log_weights + densities.sum(dim=2) + copula).logsumexp(dim=1)
+
+
+def tempered_mixture_score(
+    log_weights: Tensor, deviations: Tensor, log_std: Tensor, mask: Tensor, copula: Tensor
+) -> Tensor:
     """A stand-in for `mixture_log_density` that is easier to climb.
 
     Each Gaussian's gradient is scaled by its own spread (Seitzer et al. 2022), or the easy rows drown out the rest.
@@ -65,13 +91,13 @@ def tempered_mixture_score(log_weights: Tensor, errors: Tensor, log_std: Tensor,
     the rows that are not fitted yet, and survives as noise in a world that has none.
     """
     weights, std = log_weights.exp()[..., None], log_std.exp()
-    densities = _log_density(errors, std) * mask[:, None]
-    shares = (log_weights + densities.sum(dim=2)).detach().softmax(dim=1)
+    densities = gaussian_log_density(deviations, std) * mask[:, None]
+    shares = (log_weights + densities.sum(dim=2) + copula).detach().softmax(dim=1)
     typical = (weights * std).detach().sum(dim=1).mean(dim=1, keepdim=True)
-    by_component = (shares * (typical * log_weights + (std.detach() * densities).sum(dim=2))).sum(dim=1)
-    error = (weights * errors).sum(dim=1)
-    spread = (weights * (std.square() + (errors - error[:, None]).square())).sum(dim=1).sqrt()
-    return by_component + (spread.detach() * _log_density(error, spread) * mask).sum(dim=1)
+    by_component = (shares * (typical * log_weights + (std.detach() * densities).sum(dim=2) + copula)).sum(dim=1)
+    deviation = (weights * deviations).sum(dim=1)
+    spread = (weights * (std.square() + (deviations - deviation[:, None]).square())).sum(dim=1).sqrt()
+    return by_component + (spread.detach() * gaussian_log_density(deviation, spread) * mask).sum(dim=1)
 
 
 def energy_score(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], real: Tensor) -> Tensor:
@@ -81,11 +107,6 @@ def energy_score(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], re
     to_real = (probabilities * (points - real[:, None]).norm(dim=2)).sum(dim=1)
     apart: Tensor = torch.einsum("bk,bkl,bl->b", probabilities, between, other_probabilities)
     return torch.sub(to_real, 0.5 * apart)
-
-
-def _log_density(error: Tensor, std: Tensor) -> Tensor:
-    density: Tensor = Normal(error.new_zeros(()), std, validate_args=False).log_prob(error)
-    return density
 
 
 def _slope(critic: CriticScore, real: Tensor, fake: Tensor, mix: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.layers import Linear
@@ -27,15 +28,15 @@ class Mixture(NamedTuple):
     def log_weights(self) -> Tensor:
         return self.logits.log_softmax(dim=1)
 
-    def draw(self, component: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean of a component [N], and independent innovations about it from standard normal noise [N, reals]."""
-        picked = torch.arange(len(component)) * self.logits.shape[1] + component
+    def component(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the spread, [N, reals], of one component [N] in each row."""
+        picked = torch.arange(len(index)) * self.logits.shape[1] + index
         offset, log_std = (values.flatten(0, 1)[picked] for values in (self.offsets, self.log_std))
-        return self.linear + offset, log_std.exp() * noise
+        return self.linear + offset, log_std.exp()
 
 
 class MixtureHead(nn.Module):
-    """A real deviates from its mean by its own innovation, plus `coupling` times the deviations of those before it."""
+    """Means and spreads follow the input. The correlation within a component is one matrix for all."""
 
     def __init__(self, numbers: int, reals: int, config: GeneratorConfig, rng: torch.Generator) -> None:
         super().__init__()
@@ -43,7 +44,7 @@ class MixtureHead(nn.Module):
         self.logits = Linear(config.width, count, rng, gain=0.1)
         self.offsets, self.log_std = (Linear(config.width, count * reals, rng, gain=0.1) for _ in range(2))
         self.linear = Linear(numbers, reals, rng, bias=False, gain=0)
-        self.coupling = nn.Parameter(torch.zeros(reals, reals))
+        self.correlation = nn.Parameter(torch.zeros(reals, reals))
         with torch.no_grad():  # components that start apart and narrow can settle on different modes
             ranks = torch.rand(count, reals, generator=rng).argsort(dim=0)
             self.offsets.bias[:] = ((ranks - (count - 1) / 2) * 3.5 / count).flatten()
@@ -56,18 +57,8 @@ class MixtureHead(nn.Module):
         logits = config.logit_gain * self.logits(features)
         return Mixture(logits, self.offsets(features).view(shape), log_std.view(shape), self.linear(numbers))
 
-    def innovations(self, deviations: Tensor, mask: Tensor) -> Tensor:
-        """`mask` is 0 where a column takes no real value."""
-        deviations = deviations * mask
-        return deviations - deviations @ self.coupling.tril(-1).T
-
-    def deviations(self, innovations: Tensor, mask: Tensor | None) -> Tensor:
-        """The inverse of `innovations`. `mask` is None where every column always takes a real value."""
-        coupling = self.coupling.tril(-1).T
-        if mask is None:
-            identity = torch.eye(len(coupling), device=coupling.device)
-            return innovations @ torch.linalg.solve_triangular(identity - coupling, identity, upper=True)
-        deviations = innovations * mask
-        for _ in range(len(coupling) - 1):  # each pass settles one more column
-            deviations = torch.addmm(innovations, deviations, coupling) * mask
-        return deviations
+    @property
+    def cholesky(self) -> Tensor:
+        """The correlation matrix's factor. The sinh brings a correlation of 0.99 within reach of small steps."""
+        rows = (self.config.correlation_gain * self.correlation).clamp(-6, 6).sinh().tril(-1)
+        return F.normalize(rows + torch.eye(len(rows), device=rows.device), dim=1)

@@ -23,9 +23,9 @@ class Sampler(Protocol):
     def pick(self, logits: Tensor) -> tuple[Rows, Tensor]:
         """From logits [nodes, options] to the parent and the option of each new node."""
 
-    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor]:
-        """The parent, mean and innovations of each new node. Left to itself, a sampler takes the mixture's mean."""
-        return ALL_ROWS, mixture.overall_mean, torch.zeros_like(mixture.linear)
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor, Tensor]:
+        """Each new node's parent, mean, spread and noise. Left to itself, a sampler takes the mixture's mean."""
+        return ALL_ROWS, mixture.overall_mean, (zeros := torch.zeros_like(mixture.linear)), zeros
 
 
 class SharedDraws(Sampler):
@@ -40,11 +40,11 @@ class SharedDraws(Sampler):
         parents, options = np.divmod(children, logits.shape[1])
         return torch.from_numpy(parents), torch.from_numpy(options)
 
-    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor]:
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor, Tensor]:
         nodes, component = torch.from_numpy(self.node_of_draw), torch.from_numpy(self._draw(mixture.logits))
         self.node_of_draw = np.arange(len(nodes))
         noise = torch.from_numpy(self.rng.standard_normal((len(nodes), mixture.linear.shape[1]), np.float32))
-        return nodes, *take(mixture, nodes).draw(component, noise)
+        return nodes, *take(mixture, nodes).component(component), noise
 
     def _draw(self, logits: Tensor) -> np.ndarray:
         """One option for each draw, by a single search through all nodes' probabilities laid end to end."""
@@ -68,9 +68,9 @@ class GivenNoise(Sampler):
         start, self.exponentials_used = self.exponentials_used, self.exponentials_used + logits.shape[1]
         return ALL_ROWS, (logits - self.log_waits[:, start : self.exponentials_used]).argmax(dim=1)
 
-    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor]:
+    def reals(self, mixture: Mixture) -> tuple[Rows, Tensor, Tensor, Tensor]:
         start, self.normals_used = self.normals_used, self.normals_used + mixture.linear.shape[1]
-        return ALL_ROWS, *mixture.draw(self.pick(mixture.logits)[1], self.normal[:, start : self.normals_used])
+        return ALL_ROWS, *mixture.component(self.pick(mixture.logits)[1]), self.normal[:, start : self.normals_used]
 
 
 class TooManyOutcomes(Exception):

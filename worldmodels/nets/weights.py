@@ -43,7 +43,7 @@ def _named_axes(network: nn.Module, parameter: str) -> dict[int, list]:
     layers: dict[str, dict[int, list]] = {
         "encoder.numbers": {1: numbers},
         "mixture.linear": {0: reals, 1: numbers},
-        "mixture": {0: reals, 1: reals},  # the coupling
+        "mixture": {0: reals, 1: reals},  # the correlation
         "mixture.offsets": {0: gaussians},
         "mixture.log_std": {0: gaussians},
     }

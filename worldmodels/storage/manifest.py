@@ -35,7 +35,7 @@ MANIFEST = {
     "posterior": "root noise unusual limit",
     # The shapes of the networks, and their training.
     "architecture": "generator payoff members",
-    "generator": "width depth components window_cells logit_gain log_std_gain log_std_range",
+    "generator": "width depth components window_cells logit_gain log_std_gain correlation_gain log_std_range",
     "autoencoder": "shape codes hidden coarse_side patch_share blur_share",
     "paper networks": "frame_shape frames actions channels pixel_range delta noise_weight width noise_size leak",
     "trainer": "schedule arrays",

@@ -13,7 +13,12 @@ import numpy as np
 
 from worldmodels.storage.manifest import Part
 
-_GENERATOR = {"logit_gain": 5.0, "log_std_gain": 0.4, "log_std_range": (math.log(1e-4), math.log(5.0))}
+_GENERATOR = {
+    "logit_gain": 5.0,
+    "correlation_gain": 3.0,
+    "log_std_gain": 0.4,
+    "log_std_range": (math.log(1e-4), math.log(5.0)),
+}
 _AUTOENCODER = {"hidden": 128, "coarse_side": 16, "patch_share": 5 / 16, "blur_share": 1 / 16}
 _PAPER = {"width": 512, "noise_size": 128, "leak": 0.001}
 _FREQUENCIES = (2.0, 4.0, 8.0, 16.0)
@@ -153,7 +158,7 @@ def _weights(old: dict[str, np.ndarray], tokens: list[int], columns: Any, payoff
             among = ((choices, payoff_choices), (tokens, payoff_tokens))[numbered[1] == "reader.tokens"][in_payoff]
             name = f"{numbered[1]}.{among[int(numbered[2])]}.{numbered[3]}"
         if name == "shortcut.weight":
-            weights[prefix + "mixture.coupling"] = np.zeros((len(array), len(array)), np.float32)
+            weights[prefix + "mixture.correlation"] = np.zeros((len(array), len(array)), np.float32)
         if name.startswith("shapes."):  # each component's offsets, and then its spreads
             halves = array.reshape(3 if in_payoff else components, 2, -1, *array.shape[1:]).swapaxes(0, 1)
             for layer, half in zip(("offsets", "log_std"), halves, strict=True):

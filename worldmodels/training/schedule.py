@@ -15,7 +15,9 @@ class Budget(NamedTuple):
     batch_size: int
 
     @classmethod
-    def for_rows(cls, rows: int, batch_size: int, *, steps: int | None, effort: float = 1, least: float = 0.2) -> Self:
+    def for_rows(
+        cls, rows: float, batch_size: int, *, steps: int | None, effort: float = 1, least: float = 0.2
+    ) -> Self:
         """Exactly `steps` if given. Otherwise the cap grows with the cube root of the distinct rows."""
         most = round(effort * min(max(_STEPS_A_CUBE_ROOT * rows ** (1 / 3), _FEWEST_STEPS), _MOST_STEPS))
         return cls(steps or round(least * most), steps or most, batch_size)

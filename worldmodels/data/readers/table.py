@@ -88,7 +88,7 @@ def read_table(
             raise ValueError(cause or table_checks.describe_bad_row(cells, error.row, roles)) from None
         except ValueError as error:
             raise ValueError(f"{title}: {error}") from None
-    description = _describe(cells, names, links, title)
+    description = _describe(cells, names, links, Path(title).name)  # folders would travel with a shared model
     data = _transitions(cells, names, links, description, choose_time_limit(time_limit, links.longest))
     notes = [*skipped, *links.warnings]
     if not names["next_obs"] and len(jumps := suspected_resets(data)):

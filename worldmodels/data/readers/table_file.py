@@ -59,7 +59,7 @@ def workspace() -> Iterator[tuple[Any, Path]]:
     try:
         import duckdb
     except ImportError as error:
-        raise ImportError('Reading tables needs DuckDB. Install it with: pip install "duckdb>=1.3"') from error
+        raise ImportError('Reading tables needs DuckDB. Install it with: pip install "duckdb>=2.0"') from error
     # With more threads, DuckDB keeps the order of the rows only for some of the plans that it may choose.
     config: dict[str, Any] = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": 1}
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=config) as db:
