@@ -23,7 +23,7 @@ def rng(seed=0):
 
 def fit(data, family="auto", **options):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*too few to score")
+        warnings.filterwarnings("ignore", ".*(too few to score|not to be trusted)")
         return wm.fit(data, family, seed=0, progress=False, **options)
 
 

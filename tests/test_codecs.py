@@ -85,7 +85,7 @@ def test_constants_bounds_and_copies_come_back_exact():
     data = wm.Transitions.from_arrays(obs=obs[:-1], next_obs=obs[1:])
     codec = encode(data)
     decoded = through(codec, data)
-    assert codec.columns.derived.tolist() == [2]
+    assert codec.columns.formulas.columns.tolist() == [2]
     assert_same(decoded[:, [0, 2]], data.next_obs[:, [0, 2]])
     assert ((decoded[:, 1] == 2.5) == (data.next_obs[:, 1] == 2.5)).all()
     np.testing.assert_allclose(decoded, data.next_obs, atol=1e-5)

@@ -36,8 +36,8 @@ def test_toy_text_scores_only_reachable_live_states():
 
 
 def test_a_wrong_reference_is_named(quick_model):
-    with pytest.raises(TypeError, match="held-out"):
-        wm.evaluate(quick_model("Pendulum-v1", "density"), "Pendulum-v1")
+    with pytest.raises(ValueError, match="same env arguments"):
+        wm.evaluate(quick_model("Pendulum-v1", "density"), "CartPole-v1")
     with pytest.raises(ValueError, match="same env arguments"):
         wm.evaluate(lake_table(100), "FrozenLake8x8-v1")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import rng
+from scipy import stats
 from torch import tensor
 
 from worldmodels import scores
@@ -46,10 +47,16 @@ def test_noise_loss():
 
 def test_mixture_density_leaves_out_masked_columns():
     mean, log_scale = tensor([[[0.0, 9.0], [2.0, 9.0]]]), tensor([[[0.0, 0.0], [math.log(2), 0.0]]])
-    value = losses.mixture_log_density(
-        tensor([[0.25, 0.75]]).log(), mean, log_scale, torch.zeros(1, 2), tensor([[1.0, 0.0]])
-    )
+    value = losses.mixture_log_density(tensor([[0.25, 0.75]]).log(), -mean, log_scale, tensor([[1.0, 0.0]]), 0)
     assert value.exp().item() == pytest.approx((0.25 + 0.75 * math.exp(-0.5) / 2) / math.sqrt(2 * math.pi))
+
+
+def test_the_copula_is_the_joint_density_over_the_marginals():
+    correlation, z = tensor([[1.0, 0.9, 0.5], [0.9, 1, 0.4], [0.5, 0.4, 1]]), tensor([[[0.3, -0.2, 1.0]]])
+    for mask, kept in ((None, [0, 1, 2]), (tensor([[1.0, 0, 1]]), [0, 2])):
+        joint = stats.multivariate_normal(cov=correlation[kept][:, kept]).logpdf(z[0, 0, kept])
+        copula = losses.gaussian_copula(z, torch.linalg.cholesky(correlation), mask).item()
+        assert copula == pytest.approx(joint - stats.norm.logpdf(z[0, 0, kept]).sum(), abs=1e-4)
 
 
 def test_branch_energy():

@@ -263,7 +263,7 @@ def test_rows_that_stop_at_a_bound_do_not_bend_the_linear_part():
     data = from_arrays(obs=obs, next_obs=next_obs, observation_space=gym.spaces.Box(-9, 1, (2,), float))
     dynamics = fit(data, "density", steps=1).dynamics
     slopes = dynamics.weights["members.0.mixture.linear.weight"][0] / dynamics.codec.inputs.scale
-    assert slopes[:2] * dynamics.codec.columns.scale[0] == pytest.approx([0, 0.5], abs=0.02)
+    assert slopes[:2] * dynamics.codec.columns.options(0).scale[0] == pytest.approx([0, 0.5], abs=0.02)
 
 
 def test_a_continued_fit_is_judged_on_rows_that_it_has_not_trained_on(monkeypatch):

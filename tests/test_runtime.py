@@ -11,6 +11,7 @@ from helpers import assert_same, fit, rng, share
 from test_format_1 import FOLDER
 
 import worldmodels as wm
+from worldmodels.benchmarks import operations
 from worldmodels.data import batches
 from worldmodels.model.compiled_step import CompiledStep
 from worldmodels.runtime import compiled
@@ -43,6 +44,21 @@ def assert_runtime_agrees(model, rows):
 )
 def test_the_runtime_gives_what_torch_gives_for_the_same_noise(name, rows):
     assert_runtime_agrees(wm.load_model(FOLDER / f"{name}.wm"), rows)
+
+
+@pytest.mark.parametrize(
+    "world",
+    [
+        operations.amounts(1.0, 1.0, 5.0),
+        operations.coupled(0.9, 1.0),
+        operations.deadline(20, 0.01),
+        operations.Inventory(12, 6, 3.0, 2.0, 1.0),
+        operations.rare_loss(50, 0.02, 0.1),
+        operations.wheel(0.0, 360.0, 0.1),
+    ],
+)
+def test_the_runtime_takes_every_kind_of_column(world):
+    assert_runtime_agrees(fit(wm.collect(world, 3000, seed=0), "density", steps=20), 40)
 
 
 @pytest.mark.parametrize("size", [1, 200])

@@ -68,14 +68,14 @@ def measure(
         short, long = (timed(fit, data, family, progress=False, steps=n, **options)[1] for n in (12, 24))
         options["steps"] = max(1, 12 + round(12 * (seconds - short) / max(long - short, long / 20)))
     model, fit_seconds = timed(fit, data, family, seed=seed, progress=False, **options)
-    report = evaluate(model, ROWS[row].make(), seed=seed, draws=draws)
+    report: Any = evaluate(model, ROWS[row].make(), seed=seed, draws=draws)
     rare = [pair.learned.get(state, 0) / p for pair in report.pairs for state, p in pair.true.items() if p < 0.04]
     extras = {
         "fit_seconds": fit_seconds,
         "steps_run": options.get("steps"),
         "rare_kept": np.mean(rare) if rare else None,
     }
-    return report.to_dict() | extras
+    return dict(report.to_dict(), **extras)
 
 
 def run(

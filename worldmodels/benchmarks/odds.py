@@ -13,7 +13,7 @@ from worldmodels.control.value_iteration import ValueIteration
 from worldmodels.data import batches
 from worldmodels.data.collect import collect
 from worldmodels.data.transitions import Transitions
-from worldmodels.evaluation.evaluate import evaluate
+from worldmodels.evaluation.exact import evaluate_exact
 from worldmodels.evaluation.exact_dynamics import exact_return
 from worldmodels.fitting import fit
 from worldmodels.model.dynamics import Outcome
@@ -109,7 +109,7 @@ def inventory(constants: tuple[Any, ...], seed: int) -> Result:
     possible = {(s, a, *row[1:3]) for s, by_action in world.P.items() for a, rows in by_action.items() for row in rows}
     planner, result = ValueIteration(model, seed=seed), {}
     for name, fitted in (("L1", model), ("tabular's", fit(data, "tabular"))):
-        pairs = evaluate(fitted, world, seed=seed).pairs
+        pairs = evaluate_exact(fitted, world, draws=10_000, rng=np.random.default_rng(seed)).pairs
         result[name] = np.mean([pair.joint_l1 for pair in pairs if seen[int(pair.obs), pair.action]])
     planned, best = (
         exact_return(world, policy, horizon=100) for policy in (lambda obs: planner.predict(obs)[0], "optimal")

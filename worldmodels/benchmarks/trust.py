@@ -17,7 +17,7 @@ from worldmodels.data import batches
 from worldmodels.data.collect import collect
 from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.compare import compare
-from worldmodels.evaluation.evaluate import evaluate
+from worldmodels.evaluation.exact import evaluate_exact
 from worldmodels.fitting import fit
 from worldmodels.simulation.vector import LearnedTransitionVectorEnv
 
@@ -32,7 +32,7 @@ def toy_text(env_id: str, family: str, seed: int, steps: int = 200_000, **argume
     model, seconds = timed(_fit, data, family, seed=seed)
 
     def error(fitted: Any) -> float:
-        pairs = evaluate(fitted, env, seed=seed).pairs
+        pairs = evaluate_exact(fitted, env, draws=10_000, rng=np.random.default_rng(seed)).pairs
         return float(np.mean([pair.joint_l1 for pair in pairs if seen[int(pair.obs), pair.action] >= 100]))
 
     return {"joint L1": error(model), "tabular's": error(_fit(data, "tabular")), "fit (s)": seconds}

@@ -33,7 +33,7 @@ def demo(steps: int, agent_steps: int, seed: int, out: Path, force: bool) -> Non
 
     click.echo("2. Fitting models, and scoring them against the true probabilities.\n")
     models = {family: wm.fit(data, family, seed=seed) for family in ("sgan", "tabular", "deterministic")}
-    reports = {family: wm.evaluate(model, real, seed=seed) for family, model in models.items()}
+    reports: Any = {family: wm.evaluate(model, real, seed=seed) for family, model in models.items()}
     rows = [(name, r.l1, r.validity, r.raw_validity) for name, r in reports.items()]
     click.echo(
         tabulate(rows, ["model", "L1 (0 to 2)", "valid", "valid before decoding"], floatfmt=("", ".3f", ".1%", ".1%"))

@@ -11,10 +11,12 @@ FEW_VALUES = 64  # the most values or steps that a column of numbers may have an
 
 
 class Domain(NamedTuple):
-    low: np.ndarray
-    high: np.ndarray
-    nominal: np.ndarray  # from a Discrete, MultiDiscrete or MultiBinary space
-    latent: np.ndarray  # from an autoencoder, so that no single value but 0 means anything
+    """Arrays with an entry for each column, or the entries of one column."""
+
+    low: Any
+    high: Any
+    nominal: Any  # from a Discrete, MultiDiscrete or MultiBinary space
+    latent: Any  # from an autoencoder, so that no single value but 0 means anything
 
     @classmethod
     def of(cls, space: Any) -> Self:

@@ -40,7 +40,7 @@ def find_formulas(inputs: np.ndarray, after: np.ndarray, candidates: list[int]) 
 
 def _sparse_fit(terms: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Least squares, and again without the terms that had next to no weight."""
-    slopes = np.linalg.lstsq(terms, target, rcond=1e-5)[0]
+    slopes: np.ndarray = np.linalg.lstsq(terms, target, rcond=1e-5)[0]
     kept = np.abs(slopes) > 1e-5
     slopes[~kept], slopes[kept] = 0, np.linalg.lstsq(terms[:, kept], target, rcond=1e-5)[0]
     return slopes

@@ -31,8 +31,8 @@ def fit_columns(
     """`inputs` begin with the columns' present values, which are 0 for those that have no past, such as a reward."""
     probe, columns = LinearProbe(inputs), []
     for index, end in enumerate(np.ascontiguousarray(after.T)):
-        own, now = Domain(*(part[index] for part in domain)), inputs[:, index].copy()
-        columns.append(_describe(now, end, find_exact(now if have_past else None, end, own, inputs), own, probe))
+        limits, now = Domain(*(part[index] for part in domain)), inputs[:, index].copy()
+        columns.append(_describe(now, end, find_exact(now if have_past else None, end, limits, inputs), limits, probe))
     # A column with exact values would lose them to a formula, so it is among the first and the last to get one.
     varying = [index for index, column in enumerate(columns) if len(column.options) > 1 or column.options[0].scale]
     candidates = [index for index in varying if not (columns[index].wraps or domain.latent[index])]
@@ -40,7 +40,13 @@ def fit_columns(
     ticks = np.zeros(len(columns))
     for index, column in enumerate(columns):
         if index in formulas.columns:
-            columns[index] = column._replace(options=[_STAY], ordered=False)
+            # A formula holds beyond the data, unless the column was seen to stop at a value.
+            own = (
+                {}
+                if len(column.options) > 1 and column.options[0].scale
+                else {"low": domain.low[index], "high": domain.high[index]}
+            )
+            columns[index] = column._replace(options=[_STAY], ordered=False, **own)
         elif previous and index not in previous.formulas.columns:
             columns[index] = _continuing(previous, index, column)
         if not domain.latent[index]:  # a sensor's rounding is part of its noise, and a network's to learn

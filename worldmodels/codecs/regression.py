@@ -31,7 +31,7 @@ class LinearProbe:
     @cached_property
     def _design(self) -> np.ndarray:
         inputs = self._inputs[:, :: self._inputs.shape[1] // _MOST_INPUTS + 1]
-        return np.c_[np.ones(len(inputs), np.float32), _standardised(inputs)]
+        return np.hstack([np.ones((len(inputs), 1), np.float32), _standardised(inputs)])
 
 
 def _standardised(columns: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ def evaluate(
     steps: int | None = None,
     seed: int | None = 0,
     draws: int | None = None,
-) -> Any: ...
+) -> ExactReport | HeldOutReport: ...
 def evaluate(
     model: Model,
     reference: Transitions | gym.Env | str,

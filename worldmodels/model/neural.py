@@ -133,7 +133,7 @@ class NeuralDynamics:
         if (posterior := self.posteriors[0]) is None:
             return np.zeros(batches.size(obs))
         leverage = posterior.leverage(self.networks.members[0], self.codec.read(obs, action)[2])
-        return leverage.numpy() / posterior.unusual
+        return (leverage / posterior.unusual).numpy()
 
     @standard_torch()
     def resampled(self, rng: np.random.Generator) -> "NeuralDynamics":

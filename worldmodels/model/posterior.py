@@ -5,7 +5,7 @@ It stands for an ensemble of endless size, and costs one product to consult and 
 
 import copy
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -70,6 +70,6 @@ class Posterior:
         if other.mixture is not None:
             other.mixture.offsets.weight += shifts(self.noise).repeat(other.config.components, 1)
         for name, layer in other.option_logits.items():
-            weight = layer.free.weight[0] if isinstance(layer, OrdinalLogits) else layer.weight
+            weight: Any = layer.free.weight[0] if isinstance(layer, OrdinalLogits) else layer.weight
             weight += shifts(np.full(len(other.signature.options[name]), np.sqrt(2)))  # as for an even coin
         return other

@@ -67,13 +67,13 @@ def generate(
     probabilities = sampler.weights * (log_prob - log_prob.detach()).exp().view(shape)
     probabilities = probabilities / probabilities.sum(dim=1, keepdim=True)
     masks = generator.real_mask(discrete.picks).expand_as(means)
-    gaussians: Any = [part.detach().unflatten(0, shape) for part in (means, stds, components, masks)]
-    cholesky = means[:0] if generator.mixture is None else generator.mixture.cholesky.detach()
+    means, stds, components, masks = (part.detach().unflatten(0, shape) for part in (means, stds, components, masks))
+    cholesky = reals[:0] if generator.mixture is None else generator.mixture.cholesky.detach()
     return GeneratedOutcomes(
         points=_as_points(generator, discrete, reals).unflatten(0, shape),
         probabilities=probabilities,
         real=_as_points(generator, DiscreteChoices(None, real.moves.long(), real.picks), real.reals),
-        critic_inputs=CriticInputs(encoded, *gaussians, cholesky),
+        critic_inputs=CriticInputs(encoded, means, stds, components, masks, cholesky),
         entropy=(probabilities * surprisal.view(shape)).sum(dim=1),
         log_barrier=log_barrier,
     )

@@ -31,4 +31,5 @@ class OrdinalLogits(nn.Module):
         bumps = self.bumps(features).view(len(features), 3, _BUMPS, 1)
         means, log_std, logits = bumps[:, 0] + self.linear(numbers)[..., None], bumps[:, 1].clamp(-7, 3), bumps[:, 2]
         z = (positions[:, None] - means) / log_std.exp()
-        return (logits - log_std - 0.5 * z * z).logsumexp(dim=1) + features @ self.free.weight[0].T + self.bias
+        smooth: Tensor = (logits - log_std - 0.5 * z * z).logsumexp(dim=1)
+        return smooth + features @ self.free.weight[0].T + self.bias

@@ -44,7 +44,8 @@ class SharedDraws(Sampler):
         nodes, component = torch.from_numpy(self.node_of_draw), torch.from_numpy(self._draw(mixture.logits))
         self.node_of_draw = np.arange(len(nodes))
         noise = torch.from_numpy(self.rng.standard_normal((len(nodes), mixture.linear.shape[1]), np.float32))
-        return nodes, *take(mixture, nodes).component(component), noise
+        mean, std = take(mixture, nodes).component(component)
+        return nodes, mean, std, noise
 
     def _draw(self, logits: Tensor) -> np.ndarray:
         """One option for each draw, by a single search through all nodes' probabilities laid end to end."""
