@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from worldmodels.data import batches
+from worldmodels.data.inference import widen
 from worldmodels.data.matching import matched_to
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces
@@ -18,6 +19,7 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
+from worldmodels.families.masks import fit_masks
 from worldmodels.model.experience import Experience
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.training.checkpoints import Job
@@ -51,10 +53,10 @@ def fit(
     name = previous.family if previous and model == "auto" else model
     _check_request(data, name, options, previous)
     family, config = check_family(name, options)
-    data = _inside_space(matched_to(previous, data, "the data") if previous else data)
+    data = _inside_space(_continuing(previous, data) if previous else data)
     start, path = previous.dynamics if previous else None, None if checkpoint is None else Path(checkpoint)
     request = name, config, seed, data.obs, data.action, data.next_obs, data.reward, data.terminated, data.episode
-    fingerprint = joblib.hash((request, getattr(start, "weights", None))) if path else ""
+    fingerprint = joblib.hash((request, data.action_mask, getattr(start, "weights", None))) if path else ""
     job, reason = Job(spawn_seeds(seed, 1)[0], _device(device, config), progress, path, fingerprint), ""
     if family is None:
         family, reason = choose_family(data, config, job)
@@ -66,13 +68,20 @@ def fit(
             SmallDataWarning,
             stacklevel=2,
         )
+    dynamics, rng = family.fit(data, config, job, start), np.random.default_rng(job.seed)
+    experience = Experience.of(data, rng, previous.experience if previous else None)
+    if previous and family.accumulates and (table := dynamics.outcomes()):
+        experience = experience.added_to(previous.experience, table, data.action_space, rng)
     fitted = WorldModel(
-        dynamics=family.fit(data, config, job, start),
+        dynamics=dynamics,
         observation_space=data.observation_space,
         action_space=data.action_space,
         time_limit=data.time_limit,
         description=data.description,
-        experience=Experience.of(data, np.random.default_rng(job.seed), previous.experience if previous else None),
+        experience=experience,
+        masks=fit_masks(
+            data, job, previous.masks if previous else None, steps=config.steps, keep_all=family.accumulates
+        ),
         reason=reason,
     )
     if job.interrupt:
@@ -118,6 +127,19 @@ def _check_request(data: Transitions, name: str, options: dict[str, Any], previo
             raise ValueError(f"init is a {previous.family!r} model and cannot become {name!r}. Leave one of them out.")
         if fixed := sorted(key for key in SHAPE_OPTIONS if options.get(key) is not None):
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
+
+
+def _continuing(previous: WorldModel, data: Transitions) -> Transitions:
+    """`data` in the model's terms, with the names and the time limit that it lacks."""
+    data, old = matched_to(previous, data, "the data"), previous.description
+    names = "obs_names", "action_names", "labels", "column_names"
+    kept: Any = {name: getattr(data.description, name) or getattr(old, name) for name in names}
+    changes: Any = {"time_limit": data.time_limit or previous.time_limit}
+    if FAMILIES[previous.family].accumulates:  # the old steps stay, so a short or narrow log must not cut them off
+        changes = {"time_limit": previous.time_limit and max(previous.time_limit, data.time_limit or 0)}
+        for name in ("observation_space", "action_space"):
+            changes[name] = widen(getattr(previous, name), getattr(data, name))
+    return dataclasses.replace(data, description=dataclasses.replace(data.description, **kept), **changes)
 
 
 def _device(name: str, config: FitOptions) -> torch.device:

@@ -11,9 +11,10 @@ from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.arguments import require_count
 from worldmodels.data.batches import Batch
+from worldmodels.data.masks import mask_parts, next_legal_actions
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
-from worldmodels.model.rollout import Rollout
+from worldmodels.model.rollout import Rollout, Turn
 from worldmodels.model.world_model import WorldModel, as_model
 
 _ELITE_SHARE = 0.1
@@ -50,10 +51,13 @@ class MPC(Planner):
         self.horizon = horizon or min(usual, self.model.time_limit or usual)
         self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
 
-    def act(self, obs: Batch) -> Batch:
+    def act(self, obs: Batch, masks: np.ndarray | None = None) -> Batch:
+        if masks is None and self.model.masks is not None:
+            masks = self.model.masks(obs)
         space: Any = self._actions.space
         count, rows = batches.size(obs), np.arange(batches.size(obs))[:, None]
-        search = (_Gaussian if isinstance(space, gym.spaces.Box) else _Categorical)(space, count, self.horizon)
+        is_real = isinstance(space, gym.spaces.Box)
+        search = _Gaussian(space, count, self.horizon) if is_real else _Categorical(space, count, self.horizon, masks)
         elites, tried = search.draw(0, self._rng), []
         for _ in range(self.rounds):
             plans = np.concatenate([elites, search.draw(self.plans - elites.shape[1], self._rng)], axis=1)
@@ -62,7 +66,12 @@ class MPC(Planner):
             search.refit(elites)
             tried.append((plans[:, :, 0], returns))
         firsts, returns = (np.concatenate(part, axis=1) for part in zip(*tried, strict=True))
-        return self._actions(search.choose(firsts, returns).reshape(count, *space.shape).astype(space.dtype))
+        return self._legal(search.choose(firsts, returns).reshape(count, *space.shape).astype(space.dtype), masks)
+
+    def _legal(self, planned: np.ndarray, masks: np.ndarray | None) -> Batch:
+        """The env's actions. A plan is made before its states are known, so one that turns out illegal gives way."""
+        action = self._actions(planned)
+        return action if masks is None else next_legal_actions(self.model.action_space, masks, action)
 
     def _returns(self, obs: Batch, plans: np.ndarray) -> np.ndarray:
         """(rows, plans) from plans of shape (rows, plans, horizon, values)."""
@@ -71,8 +80,12 @@ class MPC(Planner):
         rollout = Rollout.starting_at(
             self.model, batches.repeat(obs, plans.shape[1] * self.outcomes), steps=self.horizon
         )
+
+        def act(turn: Turn) -> Batch:  # first actions keep to the caller's masks already
+            return self._legal(steps[turn.rows, turn.index], turn.masks if turn.index else None)
+
         returns = np.zeros(len(steps))
-        for turn, outcome in rollout.run(lambda turn: self._actions(steps[turn.rows, turn.index]), self._rng):
+        for turn, outcome in rollout.run(act, self._rng):
             returns[turn.rows] += self.gamma**turn.index * outcome.reward
         return returns.reshape(*plans.shape[:2], self.outcomes).mean(axis=2)  # type: ignore[no-any-return]
 
@@ -110,11 +123,14 @@ class _Gaussian:
 
 
 class _Categorical:
-    def __init__(self, space: gym.Space, rows: int, horizon: int) -> None:
+    def __init__(self, space: gym.Space, rows: int, horizon: int, masks: np.ndarray | None) -> None:
         sizes = bounds(space)[1].ravel().astype(np.int64) + 1
         self.options = np.arange(sizes.max())
-        self.uniform = (self.options < sizes[:, None]) / sizes[:, None]
-        self.probabilities = np.tile(self.uniform, (rows, 1, horizon, 1, 1))
+        allowed = np.tile(self.options < sizes[:, None], (rows, 1, horizon, 1, 1))
+        if masks is not None:
+            for index, part in enumerate(mask_parts(space)):
+                allowed[:, 0, 0, index, : sizes[index]] = masks[:, part]
+        self.probabilities = self.uniform = allowed / allowed.sum(axis=4, keepdims=True)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         shape = (len(self.probabilities), count, *self.probabilities.shape[2:4])

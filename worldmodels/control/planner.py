@@ -3,8 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
+from worldmodels.data import batches
 from worldmodels.data.adapters import as_obs_batch
 from worldmodels.data.batches import Batch
+from worldmodels.data.masks import as_masks
 from worldmodels.data.spaces import single
 from worldmodels.model.world_model import WorldModel
 
@@ -16,13 +20,19 @@ class Planner(ABC):
         self.model, self.gamma = model, gamma
 
     @abstractmethod
-    def act(self, obs: Batch) -> Batch:
-        """An action for each row."""
+    def act(self, obs: Batch, masks: np.ndarray | None = None) -> Batch:
+        """An action for each row, among those that `masks` allow, or else the model's own masks."""
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, None]:
-        """The action for one observation, or the actions for a batch, as in SB3."""
+        """The action for one observation, or the actions for a batch, as in SB3. Given masks overrule the model's."""
         obs, is_single = as_obs_batch(self.model.observation_space, observation)
-        action = self.act(obs)
+        masks = None if action_masks is None else as_masks(self.model.action_space, action_masks, batches.size(obs))
+        action = self.act(obs, masks)
         return (single(self.model.action_space, action) if is_single else action), None

@@ -47,16 +47,55 @@ def masks_in(info: dict[str, Any], count: int, width: int) -> np.ndarray:
     return masks
 
 
+def mask_parts(space: Any) -> list[slice]:
+    """Where the choices of each part of an action lie in a mask."""
+    ends = np.cumsum(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
+    return list(map(slice, [0, *ends], ends))
+
+
+def chosen(space: Any, values: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """From a value for each choice, such as a mask, those of the choices that `action` makes, as (rows, parts)."""
+    places = (action - space.start).reshape(len(action), -1).astype(np.int64, copy=False)
+    if places.shape[1] > 1:
+        places = places + [part.start for part in mask_parts(space)]
+    return values[np.arange(len(action))[:, None], places]  # type: ignore[no-any-return]
+
+
+def as_masks(space: gym.Space, masks: Any, count: int) -> np.ndarray:
+    """A caller's masks for `count` observations, checked, as bool (count, k)."""
+    width = mask_space(space).shape[0]
+    flags = np.asarray(np.hstack(masks) if isinstance(masks, tuple | list) else masks, bool)
+    if flags.size != count * width:
+        raise ValueError(f"action_masks needs {width} flags for each of {count} observation(s), not {flags.shape}.")
+    flags = flags.reshape(count, width)
+    _require_a_choice(space, flags)
+    return flags
+
+
 def random_legal_actions(space: Any, masks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each row of `masks`, one of its legal actions, all equally likely."""
-    tickets, choices = (1 - rng.random(masks.shape)) * masks, []
-    for count in [space.n] if isinstance(space, gym.spaces.Discrete) else space.nvec.flat:
-        part, tickets = tickets[:, :count], tickets[:, count:]
-        if not part.any(axis=1).all():
-            raise ValueError("The env's action mask allows no action. End the episode there, or allow a no-op.")
-        choices.append(part.argmax(axis=1))
+    _require_a_choice(space, masks)
+    tickets = (1 - rng.random(masks.shape)) * masks
+    return _actions(space, [tickets[:, part].argmax(axis=1) for part in mask_parts(space)])
+
+
+def next_legal_actions(space: Any, masks: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """`action`, with each illegal choice moved on to the next legal one, going round."""
+    choices = []
+    for part, wanted in zip(mask_parts(space), (action - space.start).reshape(len(action), -1).T, strict=True):
+        count = part.stop - part.start
+        choices.append(np.where(masks[:, part], (np.arange(count) - wanted[:, None]) % count, count).argmin(axis=1))
+    return _actions(space, choices)
+
+
+def _actions(space: Any, choices: list[np.ndarray]) -> np.ndarray:
     actions: np.ndarray = np.array(choices, space.dtype).T.reshape(-1, *space.shape) + space.start
     return actions
+
+
+def _require_a_choice(space: gym.Space, masks: np.ndarray) -> None:
+    if not all(masks[:, part].any(axis=1).all() for part in mask_parts(space)):
+        raise ValueError("The env's action mask allows no action. End the episode there, or allow a no-op.")
 
 
 def _mask_method(env: Any) -> Any:

@@ -80,6 +80,20 @@ class Counts:
         """The Bayesian bootstrap."""
         return dataclasses.replace(self, count=np.ceil(1024 * rng.gamma(self.count)).astype(np.int64).clip(1))
 
+    def outcomes(self) -> Self:
+        return self
+
+    def listed(self, obs: Batch, action: Batch) -> tuple[np.ndarray, np.ndarray, Outcome]:
+        """Every outcome of the pairs that were seen: the row that it belongs to, its probability, and itself."""
+        place = self._places(obs, action)
+        firsts = np.r_[self.pair.searchsorted(self._pairs), len(self.pair), len(self.pair)]
+        sizes = firsts[place + 1] - firsts[place]
+        row = np.arange(len(place)).repeat(sizes)
+        entry = np.arange(len(row)) + (firsts[place] - sizes.cumsum() + sizes)[row]
+        next_obs, known = batches.take(self.states, self.next_state[entry]), np.ones(len(row), bool)
+        probability = self.count[entry] / self._spans[1][place[row]]
+        return row, probability, Outcome(next_obs, self.reward[entry], self.terminated[entry], known)
+
     def _places(self, obs: Batch, action: Batch) -> np.ndarray:
         """Each (obs, action) among the pairs seen; one past the last for a pair never seen."""
         states, actions = self._indexes
@@ -120,11 +134,11 @@ class Counts:
         return places
 
     @cached_property
-    def _indexes(self) -> tuple["_Index", "_Index"]:
-        return _Index(self.states), _Index(self.actions)
+    def _indexes(self) -> tuple["RowIndex", "RowIndex"]:
+        return RowIndex(self.states), RowIndex(self.actions)
 
 
-class _Index:
+class RowIndex:
     """Finds rows among distinct `values`; `count` stands for a row that is not there."""
 
     def __init__(self, values: Batch) -> None:

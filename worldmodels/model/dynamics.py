@@ -1,10 +1,13 @@
 """The seam between a `WorldModel` and the family inside it."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from worldmodels.data.batches import Batch
+
+if TYPE_CHECKING:
+    from worldmodels.model.counts import Counts
 
 
 class Outcome(NamedTuple):
@@ -26,6 +29,9 @@ class Dynamics(Protocol):
     def has_likelihood(self) -> bool: ...
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome: ...
+
+    def outcomes(self) -> "Counts | None":
+        """The outcomes whose probabilities are known exactly, if any are. Other steps can only be drawn."""
 
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         """The next observations as the model itself puts them out, before they are made legal."""

@@ -105,6 +105,9 @@ class NeuralDynamics:
             batches.put(outcome, rest, self._sample_networks(*batches.take((obs, action), rest), rng))
         return outcome
 
+    def outcomes(self) -> Counts | None:
+        return self.table
+
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         if self.stochastic and not self._draws_pixels:
             return self.sample(obs, action, rng).next_obs  # a branch is a whole outcome already

@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     index: int  # type: ignore[assignment]
     rows: np.ndarray  # which copies these are
     obs: Batch
+    masks: np.ndarray | None  # their legal actions, if the model has masks
 
 
 def following(policy: PolicyRunner, count: int) -> Callable[[Turn], Batch]:
@@ -33,8 +34,8 @@ def following(policy: PolicyRunner, count: int) -> Callable[[Turn], Batch]:
 
     def act(turn: Turn) -> Batch:
         if not turn.index:
-            return policy(turn.obs, starts=np.ones(count, bool))
-        return policy(turn.obs, np.bincount(turn.rows, minlength=count) > 0)
+            return policy(turn.obs, starts=np.ones(count, bool), masks=turn.masks)
+        return policy(turn.obs, np.bincount(turn.rows, minlength=count) > 0, masks=turn.masks)
 
     return act
 
@@ -61,6 +62,7 @@ class Rollout:
         self.time_limit = None if max_episode_steps == -1 else max_episode_steps or self.model.time_limit
         self._limit = np.array(self.time_limit or np.iinfo(np.int64).max)
         self._obs: Batch = None
+        self._masks: np.ndarray | None = None  # those of `_obs`, once they have been asked for
         self._elapsed = np.zeros(count, np.int64)
 
     @classmethod
@@ -76,6 +78,12 @@ class Rollout:
             raise gym.error.ResetNeeded("The env has no state yet. Call reset() before step() or render().")
         return self._obs
 
+    def masks(self) -> Any:
+        """Each copy's legal actions, as bool (count, choices) that callers must not change. None without masks."""
+        if self._masks is None and self.model.masks is not None:
+            self._masks = self.model.masks(self.obs)
+        return self._masks
+
     def reset(self, rng: np.random.Generator, rows: np.ndarray | None = None, start: Any = None) -> None:
         """Begin new episodes in the masked `rows`, or in all: from the one observation `start`, or as the data did."""
         if rows is not None and self._obs is None:
@@ -90,9 +98,9 @@ class Rollout:
         else:
             obs = self.model.sample_starts(count, rng)
         if rows is None:
-            self._obs, self._elapsed = obs, np.zeros(count, np.int64)
+            self._obs, self._elapsed, self._masks = obs, np.zeros(count, np.int64), None
         else:
-            batches.put(self._obs, rows, obs)
+            self._put(rows, obs)
             self._elapsed[rows] = 0
 
     def step(
@@ -106,20 +114,28 @@ class Rollout:
 
     def run(self, act: Callable[[Turn], Batch], rng: np.random.Generator) -> Iterator[tuple[Turn, Outcome]]:
         """Play every copy to the end of its episode. `act` must give a valid action for each copy that it is shown."""
-        turn = Turn(0, np.arange(self.count), self.obs)
+        turn = Turn(0, np.arange(self.count), self.obs, self.masks())
         while len(turn.rows):
             outcome, truncated = self._advance(act(turn), rng, None if len(turn.rows) == self.count else turn.rows)
             yield turn, outcome
             going_on = ~(outcome.terminated | truncated)
-            turn = Turn(turn.index + 1, *batches.take((turn.rows, outcome.next_obs), going_on))
+            rows, obs = batches.take((turn.rows, outcome.next_obs), going_on)
+            turn = Turn(turn.index + 1, rows, obs, None if turn.masks is None else self.masks()[rows])
 
     def _advance(self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None) -> tuple[Outcome, np.ndarray]:
         if rows is None:
-            outcome = self.model.sample_unchecked(self.obs, action, rng)
-            self._obs = batches.copy(outcome.next_obs)
+            outcome = self.model.sample_unchecked(self.obs, action, rng, self._masks)
+            self._obs, self._masks = batches.copy(outcome.next_obs), None
             self._elapsed += _ONE
             return outcome, self._elapsed >= self._limit
-        outcome = self.model.sample_unchecked(batches.take(self.obs, rows), action, rng)
-        batches.put(self._obs, rows, outcome.next_obs)
+        masks = None if self._masks is None else self._masks[rows]
+        outcome = self.model.sample_unchecked(batches.take(self.obs, rows), action, rng, masks)
+        self._put(rows, outcome.next_obs)
         self._elapsed[rows] = elapsed = self._elapsed[rows] + _ONE
         return outcome, elapsed >= self._limit
+
+    def _put(self, rows: np.ndarray, obs: Batch) -> None:
+        batches.put(self._obs, rows, obs)
+        if self._masks is not None and self.model.masks is not None:
+            self._masks = self._masks.copy()  # a `Turn` may still hold the old ones
+            self._masks[rows] = self.model.masks(obs)

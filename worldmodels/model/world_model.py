@@ -12,16 +12,19 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
+from worldmodels.data.masks import chosen
 from worldmodels.data.spaces import as_batch
 from worldmodels.data.transitions import Description
 from worldmodels.model.counts import Counts
 from worldmodels.model.dynamics import Dynamics, Outcome
 from worldmodels.model.experience import Experience
+from worldmodels.model.masks import ActionMasks
 from worldmodels.model.neural import NeuralDynamics
 from worldmodels.storage import container
 
 __all__ = ["Outcome", "UnknownStateError", "WorldModel", "as_model", "load_model"]
 
+_TRIES = 2  # other actions for each logged state, in the search for a task's lowest reward
 StepFunction = Callable[[Batch, Batch, Batch], Any]
 UnknownRule = Literal["pessimistic", "flag", "raise"]
 
@@ -40,6 +43,7 @@ class WorldModel:
     time_limit: int | None
     description: Description
     experience: Experience
+    masks: ActionMasks | None = None  # if the real env had them
     reason: str = ""  # why `fit` chose this family, if it was left to choose
     unknown: UnknownRule = "pessimistic"
     reward_fn: StepFunction | None = None
@@ -59,9 +63,20 @@ class WorldModel:
             raise TypeError(f"rng must be a numpy.random.Generator, such as np.random.default_rng(0); got {rng!r}.")
         return self.sample_unchecked(*self._checked(obs, action), rng)
 
-    def sample_unchecked(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
+    def sample_unchecked(
+        self, obs: Batch, action: Batch, rng: np.random.Generator, masks: np.ndarray | None = None
+    ) -> Outcome:
         """`sample`, for batches that are known to have their spaces' structure, dtypes and values."""
-        next_obs, reward, terminated, known = outcome = self.dynamics.sample(obs, action, rng)
+        return self.under_task(obs, action, self.dynamics.sample(obs, action, rng), masks)
+
+    def under_task(self, obs: Batch, action: Batch, outcome: Outcome, masks: np.ndarray | None = None) -> Outcome:
+        """Apply the task and the rule for unknown steps to an outcome of the dynamics, in place.
+
+        `masks` are those of `obs`, which a caller may pass to save work.
+        """
+        next_obs, reward, terminated, known = outcome
+        if self.masks is not None and (masks is None or not chosen(self.action_space, masks, action).all()):
+            known &= ~self.masks.untried(obs, action)  # a network would answer as if the action were legal
         if self.reward_fn is not None:
             reward[:] = _per_row(self.reward_fn, "reward_fn", (obs, action, next_obs))
         if self.termination_fn is not None:
@@ -74,8 +89,16 @@ class WorldModel:
                     "Collect data there, or use with_task(unknown='pessimistic')."
                 )
             batches.put(next_obs, ~known, batches.take(obs, ~known))
-            reward[~known], terminated[~known] = min(self._lowest_reward, 0.0), self._lowest_reward >= 0
+            # A task may charge more out here than anywhere in the data.
+            lowest = np.minimum(self._lowest_reward, 0.0 if self.reward_fn is None else reward[~known])
+            reward[~known], terminated[~known] = lowest, lowest >= 0
         return outcome
+
+    def action_masks(self, obs: Batch) -> np.ndarray:
+        """The legal actions at each row of `obs`, as bool (rows, choices)."""
+        if self.masks is None:
+            raise TypeError("This model has no action masks. Fit it on data from an env that has them.")
+        return self.masks(as_batch(self.observation_space, obs, "obs", bounded=False))
 
     def sample_starts(self, count: int, rng: np.random.Generator) -> Batch:
         """Observations that episodes began with, as often as they did."""
@@ -106,7 +129,7 @@ class WorldModel:
         """The same dynamics under another task. The functions take batched `(obs, action, next_obs)`.
 
         `unknown` says what becomes of a step that the model has no ground for. "pessimistic": it stays in place
-        at the lowest reward seen if that is negative, and otherwise ends the episode with reward 0.
+        at the task's lowest reward if that is negative, and otherwise ends the episode with reward 0.
         "flag": only `known` shows it. "raise": `UnknownStateError`.
         """
         changes: dict[str, Any] = {"reward_fn": reward_fn, "termination_fn": termination_fn, "unknown": unknown}
@@ -128,7 +151,7 @@ class WorldModel:
 
     def _checked(self, obs: Batch, action: Batch, *others: Batch) -> tuple[Batch, Batch]:
         obs = as_batch(self.observation_space, obs, "obs", bounded=False)
-        action = as_batch(self.action_space, action, "action")
+        action = as_batch(self.action_space, action, "action", bounded=False)
         lengths = [len(leaf) for leaf in batches.leaves((obs, action, *others))]
         if len(set(lengths)) > 1 or not lengths[0]:
             raise ValueError(f"The batches need the same number of rows, and at least one; got {lengths}.")
@@ -141,9 +164,21 @@ class WorldModel:
 
     @cached_property
     def _lowest_reward(self) -> float:
-        # Under a new task of costs, ending the episode for free would make ignorance pay.
-        task: Any = [] if self.reward_fn is None else _per_row(self.reward_fn, "reward_fn", self.experience.examples)
-        return float(np.min(task, initial=self.experience.lowest_reward))
+        """Under a new task of costs, ending the episode for free would make ignorance pay, however rare they are."""
+        experience = self.experience
+        if self.reward_fn is None:
+            return experience.lowest_reward
+        obs, action, _ = logged = batches.concatenate([experience.examples, experience.extremes])
+        # The dynamics also go where the data did not, so every logged state is tried with other actions too.
+        rng = np.random.default_rng(0)
+        obs, action = batches.repeat(obs, _TRIES), batches.repeat(action, _TRIES)
+        action = batches.take(action, rng.permutation(batches.size(action)))
+        drawn = self.dynamics.sample(obs, action, rng)
+        steps = [logged, batches.take((obs, action, drawn.next_obs), drawn.known)]
+        if (table := self.dynamics.outcomes()) is not None:
+            steps.append(table.rows()[:3])
+        rewards = _per_row(self.reward_fn, "reward_fn", batches.concatenate(steps))
+        return min(float(rewards.min()), experience.lowest_reward)
 
 
 def load_model(path: str | Path) -> WorldModel:

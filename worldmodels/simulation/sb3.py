@@ -53,6 +53,8 @@ class LearnedVecEnv(VecEnv):
         )
         self._rng = np.random.default_rng()
         self._pending: Any = None
+        if model.masks is not None:  # sb3-contrib takes the mere name as the sign of masks
+            self.action_masks = self._action_masks
         super().__init__(rollout.count, self._observations.space, self._actions.space)
 
     def seed(self, seed: int | None = None) -> list[int | None]:
@@ -66,6 +68,7 @@ class LearnedVecEnv(VecEnv):
             if "obs" in options:
                 self.rollout.reset(self._rng, np.arange(self.num_envs) == row, start=options["obs"])
         self._reset_options()
+        self._note_masks(self.reset_infos)
         return self._observations(batches.copy(self.rollout.obs))
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -75,12 +78,14 @@ class LearnedVecEnv(VecEnv):
         (obs, reward, terminated, known), truncated = self.rollout.step(self._actions(self._pending), self._rng)
         ended = terminated | truncated
         infos: list[dict[str, Any]] = [{"known": flag, "TimeLimit.truncated": False} for flag in known.tolist()]
+        self._note_masks(infos)
         if ended.any():
             finals = self._observations(batches.take(obs, ended))
             for place, row in enumerate(np.flatnonzero(ended).tolist()):
                 infos[row]["terminal_observation"] = batches.take(finals, place)
                 infos[row]["TimeLimit.truncated"] = not terminated[row]
             self.rollout.reset(self._rng, ended)
+            self._note_masks(self.reset_infos, ended)
             batches.put(obs, ended, batches.take(self.rollout.obs, ended))
         return self._observations(obs), reward.astype(np.float32), ended, infos
 
@@ -94,6 +99,8 @@ class LearnedVecEnv(VecEnv):
         setattr(self, attr_name, value)
 
     def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
+        if method_name == "action_masks" and self.rollout.model.masks is not None:
+            return list(self.rollout.masks()[list(self._get_indices(indices))])
         raise AttributeError(f"A learned VecEnv has no separate envs to call {method_name!r} on. Use model.with_task.")
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: Any = None) -> list[bool]:
@@ -101,3 +108,13 @@ class LearnedVecEnv(VecEnv):
 
     def close(self) -> None:
         """There is nothing to release."""
+
+    def _action_masks(self) -> np.ndarray:
+        return np.array(self.rollout.masks())
+
+    def _note_masks(self, infos: list[dict[str, Any]], rows: np.ndarray | None = None) -> None:
+        """As in SB3's own envs, a last step's info is about the final state, and `reset_infos` about the new one."""
+        if (masks := self.rollout.masks()) is not None:
+            masks = masks.astype(np.int8)
+            for row in range(self.num_envs) if rows is None else np.flatnonzero(rows).tolist():
+                infos[row]["action_mask"] = masks[row]

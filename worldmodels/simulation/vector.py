@@ -40,13 +40,15 @@ class LearnedTransitionVectorEnv(VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self._ended, self._all = np.zeros(num_envs, bool), np.ones(num_envs, bool)
+        if self.model.masks is not None:
+            self.action_masks = self._action_masks
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         rows = (options or {}).get("reset_mask")
         self._rollout.reset(self.np_random, rows, start=(options or {}).get("obs"))
         self._ended[... if rows is None else rows] = False
-        return batches.copy(self._rollout.obs), {}
+        return batches.copy(self._rollout.obs), self._mask_info(self._all)
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         rollout, waiting = self._rollout, self._ended
@@ -71,11 +73,21 @@ class LearnedTransitionVectorEnv(VectorEnv):
         elif ended.any():
             info |= {"final_obs": np.full(self.num_envs, None), "_final_obs": ended}
             info |= {"final_info": {"known": known.copy(), "_known": ended.copy()}, "_final_info": ended.copy()}
+            info["final_info"] |= self._mask_info(ended)
             for row in np.flatnonzero(ended).tolist():
                 info["final_obs"][row] = single(self.single_observation_space, obs, row)
             rollout.reset(self.np_random, ended)
             obs = batches.copy(rollout.obs)
+        if self.model.masks is not None:
+            info |= self._mask_info(self._all)
         return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
         return None if self.render_mode is None else tuple(map(self._renderer, range(self.num_envs)))
+
+    def _action_masks(self) -> np.ndarray:
+        return np.array(self._rollout.masks())
+
+    def _mask_info(self, rows: np.ndarray) -> dict[str, Any]:
+        masks = self._rollout.masks()
+        return {} if masks is None else {"action_mask": masks.astype(np.int8), "_action_mask": rows.copy()}

@@ -14,8 +14,10 @@ FORMAT_VERSION = 2
 MANIFEST = {
     "description": "obs_names action_names labels frames source column_names report",
     "experience": "starts start_counts examples lowest_reward highest_reward transitions rewarded terminations"
-    " action_counts action_coverage action_range stretches episodes longest",
+    " action_counts action_coverage action_range stretches episodes longest extremes",
     "stretches": "obs action reward next_obs terminated follows",
+    "masks": "action_space states visits legal tried inputs weights sure",
+    "mask inputs": "columns centre scale flag_columns flag_values patches",
     # The two kinds of dynamics.
     "counts": "states actions pair next_state reward terminated count",
     "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"
