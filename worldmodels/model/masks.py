@@ -71,23 +71,20 @@ class ActionMasks:
     sure: float = -4.0  # the logit below which a choice is illegal beyond doubt
 
     def __call__(self, obs: Batch) -> np.ndarray:
-        logits = self.logits(obs)
-        masks = logits >= 0
-        for part in self._parts:
-            masks[np.arange(len(masks)), part.start + logits[:, part].argmax(axis=1)] = True
+        place = self._index(obs)
+        masks: np.ndarray = self._seen.take(place, axis=0, mode="clip")
+        if len(unseen := (place == self._index.count).nonzero()[0]):
+            masks[unseen] = self._as_masks(self.predicted(batches.take(obs, unseen)))
         return masks
 
     def untried(self, obs: Batch, action: Batch) -> np.ndarray:
         """The steps whose action is surely illegal, and of a kind whose effect the data never shows."""
-        ruled_out = ~self(obs) & (self.logits(obs) < self.sure) & ~self.tried
-        return chosen(self.action_space, ruled_out, action).any(axis=1)  # type: ignore[no-any-return]
-
-    def logits(self, obs: Batch) -> np.ndarray:
         place = self._index(obs)
-        logits: np.ndarray = self._seen.take(place, axis=0, mode="clip")
+        ruled_out = self.legal.take(place, axis=0, mode="clip") == 0
         if len(unseen := (place == self._index.count).nonzero()[0]):
-            logits[unseen] = self.predicted(batches.take(obs, unseen))
-        return logits
+            logits = self.predicted(batches.take(obs, unseen))
+            ruled_out[unseen] = (logits < self.sure) & ~self._as_masks(logits)
+        return chosen(self.action_space, ruled_out & ~self.tried, action).any(axis=1)  # type: ignore[no-any-return]
 
     def predicted(self, obs: Batch) -> np.ndarray:
         """The network's logits."""
@@ -95,11 +92,16 @@ class ActionMasks:
         parts = (self.inputs(batches.take(obs, slice(row, row + step))) for row in range(0, batches.size(obs), step))
         return np.concatenate([mask_logits(self.weights, part, self.inputs.patches) for part in parts])
 
+    def _as_masks(self, logits: np.ndarray) -> np.ndarray:
+        masks = logits >= 0
+        for part in self._parts:
+            masks[np.arange(len(masks)), part.start + logits[:, part].argmax(axis=1)] = True
+        return masks
+
     @cached_property
     def _seen(self) -> np.ndarray:
-        """Where an observation hides what its mask hangs on, the commoner answer holds, but is never sure."""
-        share = self.legal / self.visits[:, None]
-        return np.where(share > 0, share - 0.5, -np.inf).astype(np.float32)
+        """Where an observation hides what its mask hangs on, the commoner answer holds."""
+        return self._as_masks(self.legal / self.visits[:, None] - 0.5)
 
     @cached_property
     def _index(self) -> RowIndex:
