@@ -67,7 +67,8 @@ def explore(
     # Only a step that a plan could take may raise, and those are not known until the end.
     lenient = model.with_task(unknown="pessimistic") if model.unknown == "raise" else model
     opened: set[int] = set()
-    parts, waiting = [], states.number(starts)
+    parts: list[tuple[np.ndarray, ...]] = []
+    waiting = states.number(starts)
     pairs_a_call = max(1, _BYTES_A_CALL // (draws * (batches.row_bytes(starts) + 64)))
     while fresh := sorted(set(waiting.tolist()) - opened):
         opened.update(fresh)
@@ -97,7 +98,7 @@ def legal_actions(model: WorldModel, obs: Batch, actions: Batch, masks: np.ndarr
         return np.ones((batches.size(obs), batches.size(actions)), bool)
     masks = model.action_masks(obs) if masks is None else masks
     places = chosen(model.action_space, np.tile(np.arange(masks.shape[1]), (len(actions), 1)), actions)
-    return masks[:, places].all(axis=2)  # type: ignore[no-any-return]
+    return np.asarray(masks[:, places].all(axis=2))
 
 
 class _States:

@@ -25,7 +25,7 @@ from worldmodels.training.torch_state import standard_torch
 from worldmodels.training.trainer import train
 
 _NAME, _WIDTH, _FILTERS, _RATE = "action masks", 64, 32, 2e-2
-_LASSO = 3e-5  # a rule hangs on few inputs, and the others only help to learn the data by heart
+_LASSO = 0.1  # over the root of the rows: a rule hangs on few inputs, and others only help to learn the data by heart
 _FEW_VALUES, _MOST_SIDE, _CELLS_A_BATCH = 16, 32, 8192
 _KEPT_BYTES, _TRAINING_BYTES, _MOST_ROWS = 1 << 20, 64 << 20, 200_000
 _ENOUGH_TO_HOLD_OUT, _MARGIN = 200, 0.01
@@ -70,9 +70,10 @@ def _tally(data: Transitions, previous: ActionMasks | None) -> tuple[Batch, np.n
     telling &= np.all([final[:, part].any(axis=1) for part in mask_parts(data.action_space)], axis=0)
     ones = np.ones(len(data), np.int32)
     parts = [(data.obs, ones, data.action_mask), batches.take((data.next_obs, ones, final), telling)]
-    obs, visits, legal = batches.concatenate(
-        [*parts, *([(previous.states, previous.visits, previous.legal)] if previous else [])]
-    )
+    if previous:  # observations are looked up by their bytes, so the old ones take the data's dtypes
+        old = batches.map_leaves(lambda new, leaf: leaf.astype(new.dtype), data.obs, previous.states)
+        parts.append((old, previous.visits, previous.legal))
+    obs, visits, legal = batches.concatenate(parts)
     first, inverse = batches.distinct(obs)
     sums = np.stack([np.bincount(inverse, column) for column in (visits, *legal.T)], axis=1).astype(np.int32)
     return batches.take(obs, first), sums[:, 0], sums[:, 1:]
@@ -154,7 +155,8 @@ def _train(
         if steps:
             budget = Budget.for_rows(rows, size, steps=min(steps, budget.most))
         optimiser = Optimiser(network.to(job.device), _RATE, MOMENTUM)
-        train(_NAME, _Legality([optimiser], torch.tensor(inputs.patches).to(job.device)), examples, budget, rng, job)
+        objective = _Legality([optimiser], torch.tensor(inputs.patches).to(job.device), _LASSO / rows**0.5)
+        train(_NAME, objective, examples, budget, rng, job)
     return weights_of(network)
 
 
@@ -163,7 +165,7 @@ def _network(inputs: MaskInputs, share: np.ndarray, rng: torch.Generator) -> nn.
     sizes = {"input": (inputs.width, _WIDTH), "hidden": (_WIDTH, _WIDTH)}
     if len(inputs.patches):
         sizes |= {"patch": (inputs.patches.shape[1], _FILTERS), "pooled": (_FILTERS, _WIDTH)}
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name, size in sizes.items():
         layer = Linear(*size, rng)
         weights |= {name: layer.weight.T, f"{name}_bias": layer.bias}
@@ -177,10 +179,11 @@ def _network(inputs: MaskInputs, share: np.ndarray, rng: torch.Generator) -> nn.
 class _Legality:
     optimisers: list[Optimiser]
     patches: Tensor
+    lasso: float
 
     def step(self, rows: Any, weight: Tensor, progress: float) -> None:
         network: Any = self.optimisers[0].network
-        penalty = _LASSO * (network["input"].abs().sum() + network["linear"].abs().sum())
+        penalty = self.lasso * (network["input"].abs().sum() + network["linear"].abs().sum())
         self.optimisers[0].step(self.score(network, rows) @ weight + penalty, progress)
 
     def score(self, network: Any, rows: Any) -> Tensor:

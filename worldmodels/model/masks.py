@@ -84,7 +84,7 @@ class ActionMasks:
         if len(unseen := (place == self._index.count).nonzero()[0]):
             logits = self.predicted(batches.take(obs, unseen))
             ruled_out[unseen] = (logits < self.sure) & ~self._as_masks(logits)
-        return chosen(self.action_space, ruled_out & ~self.tried, action).any(axis=1)  # type: ignore[no-any-return]
+        return np.asarray(chosen(self.action_space, ruled_out & ~self.tried, action).any(axis=1))
 
     def predicted(self, obs: Batch) -> np.ndarray:
         """The network's logits."""
