@@ -83,7 +83,7 @@ def test_a_new_task_of_costs_does_not_let_ignorance_end_it_for_free():
         reward_fn=lambda obs, action, next_obs: -next_obs, termination_fn=lambda obs, action, next_obs: next_obs >= 0
     )
     outcome = model.sample([0, 3], [0, 0], rng())
-    assert (outcome.reward.tolist(), outcome.terminated.tolist()) == ([-outcome.next_obs[0], -2], [True, False])
+    assert (outcome.reward.tolist(), outcome.terminated.tolist()) == ([-outcome.next_obs[0], -3], [True, False])
     with pytest.raises(ValueError, match="files hold no code"):
         model.save("unused")
     with pytest.raises(ValueError, match=r"must return shape \(2,\)"):

@@ -54,14 +54,16 @@ class LearnedTransitionEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._rollout.reset(self.np_random, start=(options or {}).get("obs"))
-        return single(self.observation_space, self._rollout.obs), self._info(True)
+        info = {"known": True}
+        return single(self.observation_space, self._rollout.obs), self._masked(info) if self.model.masks else info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         (next_obs, reward, terminated, known), truncated = self._rollout.step(
             one_row(self.action_space, action), self.np_random
         )
         obs = single(self.observation_space, next_obs)
-        return obs, reward.item(), terminated.item(), truncated.item(), self._info(known.item())
+        info = {"known": known.item()}
+        return obs, reward.item(), terminated.item(), truncated.item(), self._masked(info) if self.model.masks else info
 
     def render(self) -> Any:
         return None if self.render_mode is None else self._renderer(0)
@@ -69,10 +71,8 @@ class LearnedTransitionEnv(gym.Env):
     def _action_masks(self) -> np.ndarray:
         return np.array(self._rollout.masks()[0])
 
-    def _info(self, known: bool) -> dict[str, Any]:
-        if self.model.masks is None:
-            return {"known": known}
-        return {"known": known, "action_mask": self._rollout.masks()[0].astype(np.int8)}  # as `Space.sample` needs it
+    def _masked(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {"action_mask": self._rollout.masks()[0].astype(np.int8)}  # as `Space.sample` needs it
 
 
 def _sets_time_limit(caller: FrameType) -> bool:
