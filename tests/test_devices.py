@@ -6,7 +6,6 @@ from helpers import NEURAL, fit, rng
 
 import worldmodels as wm
 from worldmodels.families import neural
-from worldmodels.nets.weights import weights_of
 from worldmodels.training.examples import to_device
 from worldmodels.training.optimiser import Optimiser
 
@@ -29,12 +28,13 @@ def test_a_training_step_stays_on_its_device_and_reads_nothing_back(env_id, fami
         objective.step(rows, weight, 0.5)
 
     monkeypatch.setattr(neural, "train", one_step)
-    monkeypatch.setattr(neural, "weights_of", lambda networks: weights_of(networks.to_empty(device="cpu")))
+    monkeypatch.setattr(neural, "weights_of", lambda networks: 1 / 0)
     monkeypatch.setattr(
         Optimiser, "step", lambda self, loss, _: stepped.append(loss) or loss.backward(retain_graph=True)
     )
     for device in ("cpu", "meta"):
-        fit(wm.collect(env_id, 300, seed=0), family, recipe=recipe, device=device)
+        with pytest.raises(ZeroDivisionError):  # the meta device has no weights to keep
+            fit(wm.collect(env_id, 300, seed=0), family, recipe=recipe, device=device)
     assert stepped[-1].is_meta
     assert plans["meta"] == plans["cpu"]
 

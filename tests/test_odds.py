@@ -33,6 +33,7 @@ COLUMNS = {
     "heavy tails": lambda r: r.standard_t(2, N).cumsum(),
     "degrees": lambda r: r.normal(3, 10, N).cumsum() % 360,
     "rain": lambda r: r.exponential(4, N) * (r.random(N) < 0.2),
+    "spikes": lambda r: r.normal(1, 0.1, N) + 500 * (r.random(N) < 0.01),
     "cents": lambda r: r.normal(20, 3, N).round(2),
     "wide counts": lambda r: r.poisson(900, N),
     "clock": lambda r: np.arange(N) / 7,
@@ -70,7 +71,7 @@ def test_a_position_that_kept_its_sign_by_chance_may_cross_zero():
 def test_one_outlier_does_not_set_the_unit():
     codec = encode(series(COLUMNS["one outlier"](rng())))
     assert codec.columns.options(0).scale[0] == pytest.approx(1, abs=0.1)
-    assert codec.read(np.array([[-1.0], [1.0]]), np.zeros(2, int))[2].numbers.diff(dim=0).item() > 1
+    assert codec.read(np.array([[-1.0], [1.0]]), np.zeros(2, int))[2].numbers[:, 0].diff(dim=0).item() > 1
 
 
 def test_a_rare_exact_reward_comes_back_exact():
@@ -79,10 +80,11 @@ def test_a_rare_exact_reward_comes_back_exact():
 
 
 def test_a_sum_is_kept_also_where_a_tank_runs_dry():
-    data = wm.collect(operations.coupled(0.5, 1.0), N, seed=0)
-    assert (data.next_obs[:, 2:] == 0).any(axis=0).all()
-    drawn = redrawn(fit(data, steps=5), data, 1).next_obs[:, 2:]
-    np.testing.assert_allclose(drawn.sum(axis=1), data.obs[:, 2:].sum(axis=1), atol=1e-4)
+    obs = rng().uniform(0, 1, (N, 2))
+    flow = rng(1).normal(0, 0.3, N).clip(-obs[:, 1], obs[:, 0])
+    data = from_arrays(obs=obs, next_obs=obs + flow[:, None] * [-1, 1])
+    drawn = redrawn(fit(data, steps=5), data, 1).next_obs
+    np.testing.assert_allclose(drawn.sum(axis=1), obs.sum(axis=1), atol=1e-4)
     assert drawn.min() >= 0
 
 
@@ -121,11 +123,11 @@ def test_scattered_ids_stay_ids(count, family):
 def test_a_new_step_size_leaves_what_was_learned_in_place():
     def walk(sizes, count):
         obs, action = rng().integers(20, 60, count), np.arange(count) % len(sizes)
-        spaces = {"observation_space": gym.spaces.Discrete(100), "action_space": gym.spaces.Discrete(3)}
+        spaces = {"observation_space": gym.spaces.Discrete(100), "action_space": gym.spaces.Discrete(4)}
         return from_arrays(obs=obs, action=action, next_obs=obs + np.take(sizes, action), **spaces)
 
-    old = walk([2, 5], 1000)
-    continued = fit(old + walk([2, 5, -3], 90), init=fit(old, "density", steps=200), steps=1, learning_rate=1e-9)
+    old = walk([2, 5, 3], 1000)
+    continued = fit(old + walk([2, 5, 3, -3], 120), init=fit(old, "density", steps=200), steps=1, learning_rate=1e-9)
     assert np.mean(redrawn(continued, old, 1).next_obs == old.next_obs) > 0.97
 
 

@@ -16,7 +16,7 @@ from worldmodels.data.matching import matched_to
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces
 from worldmodels.data.transitions import Transitions
-from worldmodels.evaluation.diagnosis import ModelWarning, self_check
+from worldmodels.evaluation.diagnosis import ModelWarning, gross_faults, self_check
 from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
@@ -91,7 +91,7 @@ def fit(
         raise job.interrupt
     if path:
         path.unlink(missing_ok=True)
-    for text in self_check(fitted, np.random.default_rng(job.seed)):
+    for text in gross_faults(self_check(fitted, rng)):
         warnings.warn(f"This model is not to be trusted: {text}.", ModelWarning, stacklevel=2)
     return fitted
 

@@ -75,7 +75,7 @@ def estimates(task: Task, seed: int) -> Result:
     for policy in (None, *map(near, task.far[:2]), *task.far):
         estimate = estimate_return(policy, model, seed=seed)
         runner = PolicyRunner(policy, env, seed=seed)
-        real = real_returns(runner, env, 300 if estimate.length > 150 else 1000, data.time_limit or 1000, seed + 1000)[
+        real = real_returns(runner, env, 200 if estimate.length > 50 else 500, data.time_limit or 1000, seed + 1000)[
             0
         ].mean()
         pairs.append({"real": real, "holds": bool(estimate.low <= real <= estimate.high), **estimate.to_dict()})

@@ -9,28 +9,35 @@ from worldmodels.codecs.domain import Domain, spread
 from worldmodels.codecs.regression import LinearProbe
 
 _LEAST_ROWS = 50  # below this, nothing is concluded about a shape
+_LEAST_CROSSINGS = 4
 _LEAST_GAIN = 0.08  # nats a step, for a logarithmic scale to be worth the loss of linearity
 _GAP = 8.0  # an empty stretch this many times as wide as the densest half of the values parts two modes
 _MARGIN = 0.25  # how far past the values seen a mode or a long tail may reach, as a share of their range
 
 
 def find_modes(
-    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe, depth: int = 2
+    now: np.ndarray,
+    after: np.ndarray,
+    rows: np.ndarray,
+    probe: LinearProbe,
+    usual_carry: float | None = None,
+    *,
+    may_split: bool = True,
 ) -> list[Options]:
     """One option for each separate mode among the masked `rows`, the commonest first."""
-    carry, knee, residual = _best_scale(now, after, rows, probe)
+    carry, knee, residual = _best_scale(now, after, rows, probe, usual_carry)
     values = residual[rows]
-    low, high = _central_mode(values) if depth and len(values) >= _LEAST_ROWS else (-np.inf, np.inf)
+    low, high = _central_mode(values) if may_split and len(values) >= _LEAST_ROWS else (-np.inf, np.inf)
     inside = (residual >= low) & (residual <= high)
     # Modes that the inputs tell apart, as an action's push does, are no randomness and need no option.
     if inside[rows].all() or probe.explained(inside.astype(float), rows) > 0.9:
-        return [_option(carry, knee, values, limited=bool(knee) or depth < 2)]
+        return [_option(carry, knee, values, limited=bool(knee) or not may_split)]
     modes = [
-        find_modes(now, after, side, probe, 0)
+        find_modes(now, after, side, probe, carry, may_split=False)
         for side in (rows & (residual < low), rows & (residual > high))
         if side.any()
     ]
-    (central,) = find_modes(now, after, rows & inside, probe, 0)
+    (central,) = find_modes(now, after, rows & inside, probe, carry, may_split=False)
     return [central, *(option for options in modes for option in options)]
 
 
@@ -38,15 +45,21 @@ def find_wrap(now: np.ndarray, after: np.ndarray, domain: Domain, probe: LinearP
     """The two ends of an angle's or a clock's range, if steps across them are ordinary steps but for one period."""
     change, low, high = after - now, min(now.min(), after.min()), max(now.max(), after.max())
     seam = np.abs(change) > (high - low) / 2
-    if domain.latent or len(now) < _LEAST_ROWS or not 2 <= seam.sum() < 0.4 * len(now):
+    if domain.latent or len(now) < _LEAST_ROWS or not _LEAST_CROSSINGS <= seam.sum() < 0.4 * len(now):
         return None
     residual = probe.residuals(change, ~seam)
-    noise, jumps = residual[~seam].std(), np.abs(residual[seam])
-    period = max(float(np.median(jumps)), high - low)
-    usual = [domain.high - domain.low, 2 * math.pi, float(f"{period:.2g}"), float(f"{period:.3g}")]
-    period = next((each for each in usual if (high - low) * (1 - 1e-6) <= each < 1.02 * period + noise), period)
-    at_seam = math.sqrt(np.square(jumps - period).mean())
-    if noise > 0.12 * period or at_seam > 3 * noise + 0.005 * period or period > 1.25 * (high - low):
+    near = ~seam & (np.minimum(now - low, high - now) < (high - low) / 10)
+    noise, jumps = (
+        max(np.sqrt(np.square(residual[rows]).mean()) for rows in (~seam, near) if rows.any()),
+        np.abs(residual[seam]),
+    )
+    guess = max(float(np.median(jumps)), high - low)
+    # A jump to a far mode and back differs from a period by the width of the modes, which the range includes.
+    candidates = (domain.high - domain.low, 2 * math.pi, float(f"{guess:.2g}"), float(f"{guess:.3g}"), guess)
+    for period in (each for each in candidates if 1 - 1e-6 <= each / (high - low) < 1.25):
+        if noise < 0.12 * period and np.sqrt(np.square(jumps - period).mean()) < 2.5 * noise + 1e-6 * period:
+            break
+    else:
         return None
     fitting = (
         start for start in (domain.low, 0.0, -period / 2) if start - 1e-6 <= low and high <= start + period + 1e-6
@@ -67,7 +80,7 @@ def _option(carry: float, knee: float, residuals: np.ndarray, *, limited: bool) 
 
 
 def _best_scale(
-    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe
+    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe, usual_carry: float | None
 ) -> tuple[float, float, np.ndarray]:
     """The carry, the knee, and every row's residual under them.
 
@@ -84,6 +97,8 @@ def _best_scale(
     # The change or the value itself, whichever varies less; in absolute terms, so that a few outliers do not decide.
     of_change, of_value = (np.abs(each - np.median(each)).mean() for each in ((end - start)[rows], end[rows]))
     carry = float(of_change < of_value)
+    if usual_carry is not None and 0.5 * of_value <= of_change <= 2 * of_value:  # a mode's few rows cannot tell
+        carry = usual_carry
     return carry, knee, end - carry * start
 
 

@@ -67,7 +67,7 @@ def _describe(now: np.ndarray, after: np.ndarray, exact: Exact, domain: Domain, 
     real = (
         []
         if exact.complete
-        else find_modes(now, after, rest if rest.any() else every, probe, 0 if domain.latent else 2)
+        else find_modes(now, after, rest if rest.any() else every, probe, may_split=not domain.latent)
     )
     if real and real[0].carry and not domain.latent:
         # Without a reach, a network that has met one bound would leap to it from the other, which it has never seen.

@@ -18,11 +18,14 @@ class ModelWarning(UserWarning):
     """A model is plainly wrong about its own data."""
 
 
-def self_check(model: WorldModel, rng: np.random.Generator) -> list[str]:
-    """The model's gross faults on the logged steps that it carries."""
+def self_check(model: WorldModel, rng: np.random.Generator) -> StepTest | None:
+    """The model against the logged steps that it carries."""
     logged = dataclasses.replace(model, reward_fn=None, termination_fn=None, unknown="flag")
-    test = compare_steps(logged, stretches, rng) if (stretches := model.experience.stretches) else None
-    return step_warnings(test, FAILED_BADLY) + [STILLNESS] * bool(test and test.loses_to_stillness)
+    return compare_steps(logged, stretches, rng) if (stretches := model.experience.stretches) else None
+
+
+def gross_faults(test: StepTest | None) -> list[str]:
+    return step_warnings(test, FAILED_BADLY) + [STILLNESS] * bool(test and test.relative_error > 1.05)
 
 
 def step_warnings(test: StepTest | None, level: float) -> list[str]:

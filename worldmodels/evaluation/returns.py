@@ -12,7 +12,7 @@ from worldmodels.data import batches
 from worldmodels.data.arguments import require_count
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
-from worldmodels.evaluation.diagnosis import self_check
+from worldmodels.evaluation.diagnosis import gross_faults, self_check
 from worldmodels.evaluation.report import Report, warning_lines
 from worldmodels.model.rollout import Rollout, following
 from worldmodels.model.world_model import WorldModel, as_model
@@ -22,6 +22,7 @@ from worldmodels.training.torch_state import standard_torch
 DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
 _MEMBERS, _SAMPLED_STEPS = 6, 4000
 _MATERIAL = 0.1  # the share of episodes or steps from which a doubt is worth a warning
+_NEARLY_EXACT = 0.02  # of the error of "nothing changes"
 _COLLECT = "collect some episodes with this policy, and fit again"
 
 
@@ -54,6 +55,10 @@ class Episodes(NamedTuple):
     unknown: np.ndarray  # how many of each one's steps were
     steps: Any  # a sample of (obs, action)
 
+    def returns_above(self, floor: float) -> np.ndarray:
+        """The returns, with those of episodes that met an unknown step raised to `floor`."""
+        return np.where(self.unknown > 0, self.returns.clip(floor), self.returns)
+
 
 def estimate_return(
     policy: Any,
@@ -73,6 +78,10 @@ def estimate_return(
     model, (rollout_seed, model_seed) = as_model(model), spawn_seeds(seed, 2)
     rng, limit = np.random.default_rng(model_seed), max_episode_steps or model.time_limit or DEFAULT_TIME_LIMIT
     played = imagine(policy, model, episodes, limit, rollout_seed, deterministic=deterministic)
+    # Ignorance is charged at the worst rate to the time limit, so a rare brush with it would swamp the estimate.
+    is_rare = np.mean(played.unknown > 0) <= _MATERIAL
+    floor = played.returns[played.unknown == 0].min() if is_rare else -np.inf
+    returns = played.returns_above(floor)
     # Every member gets the same starts and luck, so that what differs is mostly the model.
     members = (
         dataclasses.replace(model, dynamics=model.dynamics.resampled(rng))
@@ -80,17 +89,26 @@ def estimate_return(
     )
     each = np.array(
         [
-            imagine(policy, m, max(2, episodes // 3), limit, rollout_seed, deterministic=deterministic).returns
+            imagine(policy, m, max(2, episodes // 3), limit, rollout_seed, deterministic=deterministic).returns_above(
+                floor
+            )
             for m in members
         ]
     )
     luck = (each - each.mean(axis=0)).var(axis=1, ddof=1).sum() / (len(each) - 1) / each.shape[1]
     disagreement = max(0.0, each.mean(axis=1).var(ddof=1) - luck)
     logged = max(model.experience.episodes, model.experience.transitions / played.lengths.mean())
-    variance = played.returns.var(ddof=1) * (1 / episodes + 1 / logged) + disagreement
-    mean, margin = float(played.returns.mean()), float(stats.t.ppf(0.975, episodes - 1) * np.sqrt(variance))
+    variance = returns.var(ddof=1) * (1 / episodes + 1 / logged) + disagreement
+    mean, margin = float(returns.mean()), float(stats.t.ppf(0.975, episodes - 1) * np.sqrt(variance))
     unknown = float(played.unknown.sum() / played.lengths.sum())
-    warnings = self_check(model, rng) + _policy_warnings(model, played)
+    check = self_check(model, rng)
+    warnings = gross_faults(check) + _policy_warnings(model, played)
+    # Counts can be checked pair by pair, and a nearly exact model has no errors for a policy to feed on.
+    is_inexact = check is not None and check.relative_error > _NEARLY_EXACT and model.dynamics.outcomes() is None
+    if is_inexact and model.reward_fn is None and mean > (model.experience.good_return or 0.0) + 1e-6 * abs(mean):
+        warnings.append(
+            f"the imagined return is above that of 95% of the logged episodes, which cannot vouch for it; {_COLLECT}"
+        )
     return ReturnEstimate(mean, mean - margin, mean + margin, warnings, float(played.lengths.mean()), unknown, episodes)
 
 

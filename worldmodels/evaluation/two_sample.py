@@ -43,7 +43,7 @@ class TwoSample(NamedTuple):
 class StepTest(NamedTuple):
     with_past: TwoSample  # the classifier also sees the steps before
     without_past: TwoSample
-    loses_to_stillness: bool  # in energy score, to "nothing changes"
+    relative_error: float  # the energy score, over that of "nothing changes"
 
 
 def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) -> StepTest | None:
@@ -78,8 +78,8 @@ def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) 
 
     width = moved.shape[1]
     ours = energy_score(draws[..., :width] / unit[:width], moved / unit[:width]).mean()
-    loses = ours > 1.05 * np.linalg.norm(moved / unit[:width], axis=1).mean() > 0
-    return StepTest(classified(np.hstack([present, *past])), classified(present), bool(loses))
+    still = np.linalg.norm(moved / unit[:width], axis=1).mean()
+    return StepTest(classified(np.hstack([present, *past])), classified(present), float(ours / still) if still else 0.0)
 
 
 def compare_paths(

@@ -41,4 +41,5 @@ def enumerate_outcomes(steps: list[NetworkStep], states: Batch, actions: Batch) 
         count = np.rint(enumeration.probabilities.numpy() * _CERTAIN).astype(np.int64)
         reached = batches.take(next_obs, nodes.state), nodes.reward, nodes.terminated, count
         parts.append(batches.take((*batches.take((obs, action), nodes.row), *reached), nodes.known & nodes.conserves))
-    return Counts.of(*batches.concatenate(parts))
+    rows = batches.concatenate(parts)
+    return Counts.of(*rows) if batches.size(rows) else None

@@ -54,9 +54,10 @@ class Experience:
     action_counts: np.ndarray  # for Discrete actions; else empty
     action_coverage: float  # the share of Discrete actions tried; else of each action's range
     action_range: np.ndarray  # (2, values): the least and the greatest action in the data
-    stretches: Stretches | None  # files of format 1 lack these and `longest`
+    stretches: Stretches | None  # files of format 1 lack these, `longest` and `good_return`
     episodes: int
     longest: int | None  # the steps of the longest episode
+    good_return: float | None  # that which 95% of the episodes did not exceed
 
     @classmethod
     def of(cls, data: Transitions, rng: np.random.Generator, previous: "Experience | None") -> Self:
@@ -86,6 +87,7 @@ class Experience:
             stretches=Stretches.of(data, _STRETCHED_ROWS),
             episodes=len(rows),
             longest=int(np.bincount(data.episode).max()),
+            good_return=float(np.quantile(np.bincount(data.episode, data.reward), 0.95)),
         )
 
     def added_to(self, old: "Experience", table: Counts, space: gym.Space, rng: np.random.Generator) -> Self:

@@ -8,6 +8,7 @@ from torch import nn
 
 from worldmodels.nets.generator import Generator
 
+_HANDICAP = 5.0
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -30,8 +31,9 @@ def inherit_weights(network: nn.Module, old: nn.Module) -> None:
                 _shared(*(axes.get(axis, range(size)) for axes, size in zip(named, sizes, strict=True)))
                 for axis, sizes in enumerate(zip(tensor.shape, weights[name].shape, strict=True))
             ]
-            if name == "encoder.numbers.weight":  # a new input has no effect until it has earned one
-                tensor.zero_()
+            # A new input has no effect, and a new option next to no chance, until it has earned one.
+            if name == "encoder.numbers.weight" or name.startswith("option_logits."):
+                tensor.fill_(float(weights[name].min()) - _HANDICAP if name.endswith(".bias") else 0.0)
             tensor[np.ix_(*(pair[0] for pair in pairs))] = weights[name][np.ix_(*(pair[1] for pair in pairs))]
 
 

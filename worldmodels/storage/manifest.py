@@ -14,7 +14,7 @@ FORMAT_VERSION = 2
 MANIFEST = {
     "description": "obs_names action_names labels frames source column_names report",
     "experience": "starts start_counts examples lowest_reward highest_reward transitions rewarded terminations"
-    " action_counts action_coverage action_range stretches episodes longest extremes",
+    " action_counts action_coverage action_range stretches episodes longest good_return extremes",
     "stretches": "obs action reward next_obs terminated follows",
     "masks": "action_space states visits legal tried inputs weights sure",
     "mask inputs": "columns centre scale flag_columns flag_values patches",

@@ -53,8 +53,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     experience = content["experience"].entries
     actions = np.hstack([leaf.reshape(len(leaf), -1) for leaf in _leaves(experience["examples"][1])]).astype(np.float64)
     experience = experience | {"action_range": np.stack([actions.min(axis=0), actions.max(axis=0)])}
-    experience |= {"stretches": None, "episodes": int(experience["start_counts"].sum()), "longest": None}
-    experience["extremes"] = experience["examples"]
+    experience |= {"episodes": int(experience["start_counts"].sum()), "extremes": experience["examples"]}
+    experience |= dict.fromkeys(("stretches", "longest", "good_return"))
     return content | {"dynamics": dynamics, "experience": Part("experience", experience), "masks": None}
 
 
