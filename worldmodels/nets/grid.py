@@ -43,7 +43,8 @@ class SiteWindows(nn.Module):
         self.values = grid.tiles + 1  # 0 is "outside the grid", so that new tiles only add values at the end
         touched = list(dict.fromkeys(map(tuple, grid.edits[:, 1:3].tolist())))
         self.offsets = list(dict.fromkeys([*_square(grid.shape, window_cells), *touched]))
-        self.near = {*touched, (0, 1), (1, 0), (0, -1), (-1, 0)}
+        # One move depends on the cells beside it. On a busy grid, whose window is small, any cell in it may matter.
+        self.near = {*touched, (0, 1), (1, 0), (0, -1), (-1, 0)} if grid.single else set(self.offsets)
         expected = np.zeros((len(self.offsets), self.values, grid.moves), np.float32)
         effects = np.zeros((grid.moves, max(1, len(touched)), grid.tiles), np.float32)
         for move, down, right, old, new in grid.edits.tolist():
