@@ -99,7 +99,7 @@ class ColumnCodec:
         reals = (self._residual(options, start, after, slice(None)) - options.centre) / options.scale
         reals = torch.where(options.scale > 0, reals, 0.0)[:, self.real_columns].float()
         possible = (options.scale > 0) | (self.legal(options.carry * start + options.centre) == after)
-        error = (self._by_formula(now, after) - after[:, self.formulas.columns]).abs()
+        error = (self._by_formula(now, after) - after)[:, self.formulas.columns].abs()
         possible[:, self.formulas.columns] = error <= torch.from_numpy(self.formulas.tolerance)
         return picks, reals, possible.all(dim=1)
 
@@ -107,7 +107,7 @@ class ColumnCodec:
         options, start = self._picked(picks), now[:, : len(self.counts)]
         residual = options.centre
         if self.real_columns:
-            residual = residual + options.scale * reals.double()[:, self._places(self.real_columns, others=0)]
+            residual = residual + options.scale * (reals.double() @ self._identity[self.real_columns])
         if np.isfinite([self._all.least, self._all.most]).any():
             residual = _clamp(residual, options.least, options.most)
         after = options.carry * start + residual
@@ -132,20 +132,22 @@ class ColumnCodec:
             return after
         values = self._by_formula(now, after)
         if self._repairs.any():  # what a bound cuts off one tank of a conserved sum goes back to the other
-            excess = _clamp(values, *(torch.from_numpy(bound[derived]) for bound in (self.low, self.high))) - values
-            after = after + excess @ torch.from_numpy(self._repairs)
-        places = self._places(derived, others=len(derived) + np.arange(len(self.counts)))
-        return self.legal(torch.cat([values, after], dim=1)[:, places])
+            excess = _clamp(values, torch.from_numpy(self.low), torch.from_numpy(self.high)) - values
+            values = values + excess[:, torch.from_numpy(derived)] @ torch.from_numpy(self._repairs)
+        return self.legal(values)
 
     def _by_formula(self, now: Tensor, after: Tensor) -> Tensor:
-        weights = torch.from_numpy(self.formulas.weights)
+        """`after`, with each formula's result in its column."""
+        weights = self._formula_weights
         return torch.addmm(weights[-1], torch.cat([now, after], dim=1), weights[:-1])
 
     def _picked(self, picks: list[Tensor]) -> Options:
         """Each column's option: [N, columns], or [columns] where there is no choice."""
         index = torch.from_numpy(self._first)
         if picks:
-            index = index + F.pad(torch.stack(picks, dim=1), (0, 1))[:, self._places(self.choice_columns, len(picks))]
+            places = torch.full(index.shape, len(picks))
+            places[self.choice_columns] = torch.arange(len(picks))
+            index = index + F.pad(torch.stack(picks, dim=1), (0, 1))[:, places]
         # A field that is the same for all of a column's options needs no look-up.
         same = (self.table == self.table[:, self._first.repeat(self.counts)]).all(axis=1)
         fields = zip(map(torch.from_numpy, self.table), same, strict=True)
@@ -160,11 +162,17 @@ class ColumnCodec:
             values = torch.where(torch.from_numpy(self.wraps), values - turns * (high - low), values)
         return _clamp(values, low, high)
 
-    def _places(self, columns: list[int] | np.ndarray, others: int | np.ndarray) -> Tensor:
-        """For each column, its place among `columns`, or else `others`."""
-        places = np.zeros(len(self.counts), np.int64) + others
-        places[columns] = np.arange(len(columns))
-        return torch.from_numpy(places)
+    @cached_property
+    def _identity(self) -> Tensor:
+        return torch.from_numpy(np.eye(len(self.counts)))
+
+    @cached_property
+    def _formula_weights(self) -> Tensor:
+        """Those of all columns, where one with no formula is simply itself."""
+        rows, count = len(self.formulas.weights), len(self.counts)
+        weights = np.eye(rows, count, 1 + count - rows)
+        weights[:, self.formulas.columns] = self.formulas.weights
+        return torch.from_numpy(weights)
 
     @cached_property
     def _all(self) -> Options:

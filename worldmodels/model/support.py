@@ -70,7 +70,7 @@ class Support:
             # |point - landmark|², with the square multiplied out so that one product tests every landmark.
             nearest = torch.addmm((landmarks * landmarks).sum(dim=1), points, -2 * landmarks.T).amin(dim=1)
             tests.append(nearest + (points * points).sum(dim=1) <= self.radius**2)
-            tests.append((points.abs() - torch.from_numpy(half).float()).amax(dim=1) <= 0)
+            tests.append((points * points - torch.from_numpy(half * half).float()).amax(dim=1) <= 0)
             if self.invariants.size:
                 weights = torch.from_numpy(self.invariants).float()
                 sums = torch.addmm(weights[-1], torch.cat([points, points * points], dim=1), weights[:-1])

@@ -19,6 +19,8 @@ def _elementwise(operator: str, graph: Graph, result: Tensor, *operands: Any, **
     dtype = torch.result_type(*operands) if len(operands) == 2 and result.dtype == torch.bool else result.dtype
     pairs = [operands] if operator in ("Sub", "Div") else [operands, operands[::-1]]
     for value, other in pairs if operator in _NEUTRAL else ():
+        if operator == "Mul" and not graph.varies(other) and not torch.as_tensor(other).any():
+            return None
         is_neutral = not graph.varies(other) and (torch.as_tensor(other) == _NEUTRAL[operator]).all()
         if is_neutral and value.shape == result.shape:
             return graph.name(value, dtype)
@@ -63,6 +65,8 @@ def _reduce(operator: str, graph: Graph, result: Tensor, value: Tensor, dim: Any
 
 def _matrix_product(graph: Graph, result: Tensor, *operands: Tensor) -> Any:
     *bias, left, right = operands
+    if not bias and not graph.varies(right) and right.equal(torch.eye(len(right), dtype=right.dtype)):
+        return graph.name(left)
     return graph.node("Gemm", left, right, *bias)
 
 
@@ -79,8 +83,8 @@ def _index(graph: Graph, result: Tensor, value: Tensor, indices: list[Tensor | N
     *skipped, index = indices
     if any(other is not None for other in skipped) or index is None or index.dtype == torch.bool:
         raise Untraceable("indexing by a mask, or along several axes")
-    if not graph.varies(index) and index.tolist() == list(range(value.shape[len(skipped)])):
-        return graph.name(value)
+    if not graph.varies(index) and index.dim() == 1 and (index.diff() == 1).all():  # a slice is far quicker
+        return _slice(graph, result, value, len(skipped), int(index[0]))
     return graph.node("Gather", value, index, axis=len(skipped))
 
 
