@@ -7,7 +7,7 @@ import pytest
 
 import worldmodels as wm
 from worldmodels.cli import main
-from worldmodels.control.agents import load_agent
+from worldmodels.control.agent_files import load_agent
 
 # Says when the work is well under way, so that the test need not guess how long that takes.
 ANNOUNCING = """

@@ -41,7 +41,7 @@ class Task(NamedTuple):
 
 _SHORT_PPO = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "learning_rate": 1e-3, "gae_lambda": 0.8, "gamma": 0.98}
 TASKS = {
-    "cartpole": Task("CartPole-v1", PPO, 475, 500, 8, _SHORT_PPO, 1024, 60_000),
+    "cartpole": Task("CartPole-v1", PPO, 475, 125, 8, _SHORT_PPO, 1024, 60_000),
     "pendulum": Task("Pendulum-v1", SAC, -200, 800, 1, {"learning_rate": 1e-3}, 400, 10_000),
     # Dyna's defaults were not tuned on these two. The second needs `pip install "gymnasium[mujoco]"`.
     "acrobot": Task("Acrobot-v1", PPO, -100, 4000, 8, _SHORT_PPO | {"gae_lambda": 0.94, "gamma": 0.99}, 2048, 100_000),
@@ -74,6 +74,7 @@ def mpc(env_id: str, episodes: int, seed: int) -> Result:
 
 
 def with_dyna(task: Task, seed: int) -> Result:
+    """What the call returns is scored on 50 fresh episodes. Its earlier rounds only draw the curve."""
     curve, scoring = [], []
 
     def score(result: DynaResult) -> None:
@@ -81,10 +82,10 @@ def with_dyna(task: Task, seed: int) -> Result:
         curve.append((len(result.data), value))
         scoring.append(seconds)
 
-    _, seconds = timed(
+    result, seconds = timed(
         dyna, task.algorithm, task.env_id, real_steps=task.dyna_steps, seed=seed, callback=score, progress=False
     )
-    return _learning(task, curve, seconds - sum(scoring))
+    return _delivered(result.agent, task, seed, curve, seconds - sum(scoring))
 
 
 def alone(task: Task, seed: int) -> Result:
@@ -99,16 +100,16 @@ def alone(task: Task, seed: int) -> Result:
             agent.learn(task.check_every, reset_num_timesteps=False)
             seconds += time.perf_counter() - start
             curve.append((agent.num_timesteps, real_return(agent, task.env_id, seed, _episodes(task))))
-    return _learning(task, curve, seconds)
+    return _delivered(agent, task, seed, curve, seconds)
 
 
 def _episodes(task: Task) -> int:
     return 20 if task.env_id == "Pendulum-v1" else 5  # Pendulum's return hangs on its start
 
 
-def _learning(task: Task, curve: list[tuple[int, float]], seconds: float) -> Result:
-    steps = next((steps for steps, value in curve if value >= task.solved), np.inf)
-    return {"real steps to solve": steps, "last return": curve[-1][1], "time (s)": seconds, "curve": curve}
+def _delivered(agent: Any, task: Task, seed: int, curve: list[tuple[int, float]], seconds: float) -> Result:
+    fresh = real_return(agent, task.env_id, seed + 1000, episodes=50)
+    return {"real steps": curve[-1][0], "return on 50 fresh episodes": fresh, "time (s)": seconds, "curve": curve}
 
 
 CASES: dict[str, Case] = {
