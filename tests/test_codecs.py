@@ -6,17 +6,17 @@ from helpers import assert_same, rng
 
 import worldmodels as wm
 from worldmodels.benchmarks.worlds import PaintedGrid
-from worldmodels.codecs.camera import CameraTraining
-from worldmodels.codecs.layout import Layout
+from worldmodels.codecs.camera import AutoencoderFitConfig
+from worldmodels.codecs.layout import ObservationLayout
 from worldmodels.codecs.transition import ParsedTransitions, TransitionCodec
 from worldmodels.model.support import Support
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 
 SLIP = (0.7, 0.1, 0.1, 0.1)
 
 
 def encode(data):
-    layout = Layout.fit(data, None, CameraTraining(4, 1, Job(0, torch.device("cpu"), progress=False)))
+    layout = ObservationLayout.fit(data, None, AutoencoderFitConfig(4, 1, Job(0, torch.device("cpu"), progress=False)))
     return TransitionCodec.fit(ParsedTransitions.of(data, layout), layout, data.action_space, None)
 
 

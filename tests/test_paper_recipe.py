@@ -8,8 +8,8 @@ from helpers import assert_same, fit, rng
 from torch import nn
 
 import worldmodels as wm
-from worldmodels.codecs.layout import Layout
-from worldmodels.codecs.pixels import pixel_rows
+from worldmodels.codecs.layout import ObservationLayout
+from worldmodels.codecs.pixels import pixel_batch
 from worldmodels.data.transitions import Description
 from worldmodels.families import paper
 from worldmodels.nets import losses
@@ -60,10 +60,10 @@ def test_the_networks_are_the_papers(shape, frames, generator, critic):
     data = dataclasses.replace(
         wm.Transitions.from_arrays(obs=obs, next_obs=obs), description=Description(frames=frames)
     )
-    config = paper.configure(data, Layout(data.observation_space, [None]))
+    config = paper.configure(data, ObservationLayout(data.observation_space, [None]))
     networks = PaperGenerator(config, torch.Generator()), PaperCritic(config, torch.Generator())
     assert [weight_shapes(network) for network in networks] == [sorted(generator), sorted(critic)]
-    rows = pixel_rows(obs, data.action, obs, data.action_space, config.frames)
+    rows = pixel_batch(obs, data.action, obs, data.action_space, config.frames)
     outcomes = networks[0].generate(rows, torch.Generator(), noisy=True)
     assert outcomes.points[:, 0].shape == outcomes.real.shape == (2, np.prod(shape) // max(1, frames))
     assert networks[1](outcomes.critic_inputs, torch.arange(2))(outcomes.real).shape == (2,)

@@ -24,8 +24,8 @@ class Gaussian(NeuralFamily):
 
     name, components, has_likelihood = "gaussian", 1, True
 
-    def objective(self, generator, setting):
-        return Likelihood([Optimiser(generator, setting.rate(0.64), MOMENTUM)])
+    def objective(self, generator, context):
+        return Likelihood([Optimiser(generator, context.learning_rate(times_width=0.64), MOMENTUM)])
 
 
 @pytest.mark.parametrize("env_id", ["SGANGrid2D-v0", "FrozenLake-v1", "Pendulum-v1"])

@@ -20,10 +20,10 @@ from worldmodels.evaluation.diagnosis import ModelWarning, gross_faults, self_ch
 from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
-from worldmodels.families.masks import fit_masks
+from worldmodels.families.mask_fit import fit_masks
 from worldmodels.model.experience import Experience
 from worldmodels.model.world_model import WorldModel, as_model
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 
 _LEAST_TO_SCORE = 200
 

@@ -8,14 +8,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from worldmodels.codecs.domain import Domain
+from worldmodels.codecs.domain import ColumnDomain
 from worldmodels.codecs.reconstruction import CODE_NOISE, train_autoencoder
 from worldmodels.codecs.tiles import as_pictures
 from worldmodels.data.inference import stack_axis
 from worldmodels.nets.autoencoder import PLACE_LATENTS, Autoencoder, AutoencoderConfig
 from worldmodels.nets.weights import load_weights, weights_of
 from worldmodels.storage.manifest import stored
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 from worldmodels.training.torch_state import standard_torch
 
 _LEAST_SIDE = 16
@@ -23,7 +23,7 @@ _PLACE_NOISE = 0.2  # pixels
 _TRAINING_PIXELS, _PIXELS_A_PASS = 50_000_000, 1 << 18
 
 
-class CameraTraining(NamedTuple):
+class AutoencoderFitConfig(NamedTuple):
     latents: int
     steps: int
     job: Job
@@ -50,7 +50,7 @@ class CameraCodec:
         obs: np.ndarray,
         next_obs: np.ndarray,
         space: gym.spaces.Box,
-        training: CameraTraining,
+        training: AutoencoderFitConfig,
         old: "CameraCodec | None",
         name: str,
     ) -> Self:
@@ -63,7 +63,7 @@ class CameraCodec:
         for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
             frames[0, part] = _scaled(_frames(obs[rows[part]], axis)[:, 0], low, high).half()
             frames[1, part] = _scaled(_frames(next_obs[rows[part]], axis)[:, -1], low, high).half()
-        frames, generator = frames.flatten(0, 1), training.job.generator(name)
+        frames, generator = frames.flatten(0, 1), training.job.rng(name)
         config = old.config if old else AutoencoderConfig(shape=shape, codes=max(1, training.latents - PLACE_LATENTS))
         network = Autoencoder(config, generator)
         if old:
@@ -76,9 +76,9 @@ class CameraCodec:
         return cls(space, axis, low, high, limits, config, weights_of(network))
 
     @property
-    def domain(self) -> Domain:
+    def domain(self) -> ColumnDomain:
         low, high = self.limits
-        return Domain(low, high, np.zeros(len(low), bool), np.arange(len(low)) > 0)
+        return ColumnDomain(low, high, np.zeros(len(low), bool), np.arange(len(low)) > 0)
 
     @property
     def used(self) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from worldmodels.storage.manifest import stored
 
 
-class Options(NamedTuple):
+class ColumnOption(NamedTuple):
     """The ways in which a column moves, one entry each: next = carry * now + centre + scale * real.
 
     With no scale, an option is exact. With a knee, that sum is taken over asinh(value / knee), which is linear
@@ -30,7 +30,7 @@ class Options(NamedTuple):
 
 @stored("formulas")
 @dataclass(frozen=True, eq=False)
-class Formulas:
+class LinearFormulas:
     """Columns that are a linear function of the inputs and the other next values: copies, clocks, conserved sums."""
 
     columns: np.ndarray
@@ -47,16 +47,16 @@ class ColumnCodec:
     """
 
     counts: np.ndarray  # how many options each column has
-    table: np.ndarray  # (the fields of `Options`, the options of all columns in turn)
+    table: np.ndarray  # (the fields of `ColumnOption`, the options of all columns in turn)
     low: np.ndarray
     high: np.ndarray
     wraps: np.ndarray  # whether a column that leaves at one bound comes back at the other, as an angle does
     ticks: np.ndarray  # how many values lie in one unit: 1 for whole numbers, 100 for cents, 0 for any number
     ordered: np.ndarray  # whether options that land near each other are alike, as counts are and ids are not
-    formulas: Formulas
+    formulas: LinearFormulas
 
-    def options(self, column: int) -> Options:
-        return Options(*self.table[:, self._first[column] : self._first[column] + self.counts[column]])
+    def options(self, column: int) -> ColumnOption:
+        return ColumnOption(*self.table[:, self._first[column] : self._first[column] + self.counts[column]])
 
     @cached_property
     def choice_columns(self) -> list[int]:
@@ -72,7 +72,7 @@ class ColumnCodec:
         """For each choice, the options that stay in bounds and within reach, with one for each next value."""
         masks = []
         for column in self.choice_columns:
-            options, value = Options(*map(torch.from_numpy, self.options(column))), now[:, column : column + 1]
+            options, value = ColumnOption(*map(torch.from_numpy, self.options(column))), now[:, column : column + 1]
             is_step, landings = (options.scale == 0) & (options.carry != 0), options.carry * value + options.centre
             mask = (landings >= self.low[column]) & (landings <= self.high[column])
             mask = mask & ((landings - value).abs() <= options.reach)
@@ -87,7 +87,7 @@ class ColumnCodec:
         """Each choice's option, the standardised reals, and the rows that can be produced."""
         picks = []
         for column, mask in zip(self.choice_columns, allowed, strict=True):
-            options = Options(*map(torch.from_numpy, self.options(column)))
+            options = ColumnOption(*map(torch.from_numpy, self.options(column)))
             start, end = now[:, column, None], after[:, column, None]
             cost = torch.where(mask & (options.carry * start + options.centre == end), -1.0, torch.inf)
             if options.scale.any():
@@ -122,7 +122,7 @@ class ColumnCodec:
         stretch = options.scale * torch.where(options.knee > 0, torch.hypot(after, options.knee), 1.0)
         return -torch.where(options.scale > 0, stretch, 1.0).log().sum(dim=1)
 
-    def _residual(self, options: Options, start: Tensor, end: Tensor, columns: Any) -> Tensor:
+    def _residual(self, options: ColumnOption, start: Tensor, end: Tensor, columns: Any) -> Tensor:
         residual = _compressed(end, options.knee) - options.carry * _compressed(start, options.knee)
         period = torch.from_numpy(self._periods[columns])
         return torch.where(period > 0, residual - period * ((residual - options.centre) / period).round(), residual)
@@ -141,7 +141,7 @@ class ColumnCodec:
         weights = self._formula_weights
         return torch.addmm(weights[-1], torch.cat([now, after], dim=1), weights[:-1])
 
-    def _picked(self, picks: list[Tensor]) -> Options:
+    def _picked(self, picks: list[Tensor]) -> ColumnOption:
         """Each column's option: [N, columns], or [columns] where there is no choice."""
         index = torch.from_numpy(self._first)
         if picks:
@@ -151,7 +151,7 @@ class ColumnCodec:
         # A field that is the same for all of a column's options needs no look-up.
         same = (self.table == self.table[:, self._first.repeat(self.counts)]).all(axis=1)
         fields = zip(map(torch.from_numpy, self.table), same, strict=True)
-        return Options(*(field[torch.from_numpy(self._first) if fixed else index] for field, fixed in fields))
+        return ColumnOption(*(field[torch.from_numpy(self._first) if fixed else index] for field, fixed in fields))
 
     def legal(self, values: Tensor) -> Tensor:
         low, high, ticks = map(torch.from_numpy, (self.low, self.high, self.ticks))
@@ -175,8 +175,8 @@ class ColumnCodec:
         return torch.from_numpy(weights)
 
     @cached_property
-    def _all(self) -> Options:
-        return Options(*self.table)
+    def _all(self) -> ColumnOption:
+        return ColumnOption(*self.table)
 
     @cached_property
     def _first(self) -> np.ndarray:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from worldmodels.codecs.columns import Options
-from worldmodels.codecs.domain import Domain, spread
-from worldmodels.codecs.regression import LinearProbe
+from worldmodels.codecs.columns import ColumnOption
+from worldmodels.codecs.domain import ColumnDomain, spread
+from worldmodels.codecs.regression import LinearBaseline
 
 _LEAST_ROWS = 50  # below this, nothing is concluded about a shape
 _LEAST_CROSSINGS = 4
@@ -19,11 +19,11 @@ def find_modes(
     now: np.ndarray,
     after: np.ndarray,
     rows: np.ndarray,
-    probe: LinearProbe,
+    probe: LinearBaseline,
     usual_carry: float | None = None,
     *,
     may_split: bool = True,
-) -> list[Options]:
+) -> list[ColumnOption]:
     """One option for each separate mode among the masked `rows`, the commonest first."""
     carry, knee, residual = _best_scale(now, after, rows, probe, usual_carry)
     values = residual[rows]
@@ -41,7 +41,9 @@ def find_modes(
     return [central, *(option for options in modes for option in options)]
 
 
-def find_wrap(now: np.ndarray, after: np.ndarray, domain: Domain, probe: LinearProbe) -> tuple[float, float] | None:
+def find_wrap(
+    now: np.ndarray, after: np.ndarray, domain: ColumnDomain, probe: LinearBaseline
+) -> tuple[float, float] | None:
     """The two ends of an angle's or a clock's range, if steps across them are ordinary steps but for one period."""
     change, low, high = after - now, min(now.min(), after.min()), max(now.max(), after.max())
     seam = np.abs(change) > (high - low) / 2
@@ -68,19 +70,19 @@ def find_wrap(now: np.ndarray, after: np.ndarray, domain: Domain, probe: LinearP
     return float(start), float(start + period)
 
 
-def wrapped_option(now: np.ndarray, after: np.ndarray, period: float) -> Options:
+def periodic_option(now: np.ndarray, after: np.ndarray, period: float) -> ColumnOption:
     change = after - now
     return _option(1.0, 0.0, change - period * np.rint(change / period), limited=False)
 
 
-def _option(carry: float, knee: float, residuals: np.ndarray, *, limited: bool) -> Options:
+def _option(carry: float, knee: float, residuals: np.ndarray, *, limited: bool) -> ColumnOption:
     margin = _MARGIN * np.ptp(residuals) if limited else np.inf
     limits = residuals.min() - margin, residuals.max() + margin
-    return Options(carry, residuals.mean(), float(spread(residuals)), knee, *limits)
+    return ColumnOption(carry, residuals.mean(), float(spread(residuals)), knee, *limits)
 
 
 def _best_scale(
-    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearProbe, usual_carry: float | None
+    now: np.ndarray, after: np.ndarray, rows: np.ndarray, probe: LinearBaseline, usual_carry: float | None
 ) -> tuple[float, float, np.ndarray]:
     """The carry, the knee, and every row's residual under them.
 

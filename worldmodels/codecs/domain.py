@@ -10,7 +10,7 @@ from worldmodels.data.spaces import bounds
 FEW_VALUES = 64  # the most values or steps that a column of numbers may have and still be treated as categories
 
 
-class Domain(NamedTuple):
+class ColumnDomain(NamedTuple):
     """Arrays with an entry for each column, or the entries of one column."""
 
     low: Any
@@ -34,11 +34,11 @@ class Domain(NamedTuple):
         return cls(np.full(count, -np.inf), np.full(count, np.inf), np.zeros(count, bool), np.full(count, latent))
 
     @classmethod
-    def joined(cls, domains: "list[Domain]") -> Self:
+    def joined(cls, domains: "list[ColumnDomain]") -> Self:
         return cls(*map(np.concatenate, zip(cls.unbounded(0), *domains, strict=True)))
 
 
-def extended(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
+def extend_vocabulary(old: np.ndarray | None, new: np.ndarray) -> np.ndarray:
     """`old` followed by what only `new` has, so that a continued model's weights keep their meaning."""
     return new if old is None else np.concatenate([old, new[~np.isin(new, old)]])
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from worldmodels.codecs.columns import Formulas
+from worldmodels.codecs.columns import LinearFormulas
 from worldmodels.codecs.domain import spread
 
 _ROWS, _MOST_TERMS = 4000, 400
@@ -10,7 +10,7 @@ _EXACT = 1e-3  # the largest error of a formula, over the spread of the column's
 _ROUNDING = 4 * np.finfo(np.float32).eps
 
 
-def find_formulas(inputs: np.ndarray, after: np.ndarray, candidates: list[int]) -> Formulas:
+def find_linear_formulas(inputs: np.ndarray, after: np.ndarray, candidates: list[int]) -> LinearFormulas:
     """A column's formula may use those before it in `candidates` that have none themselves."""
     width, found = inputs.shape[1] + after.shape[1] + 1, {}
     for column, source in _copies(inputs, after).items():
@@ -35,7 +35,7 @@ def find_formulas(inputs: np.ndarray, after: np.ndarray, candidates: list[int]) 
                     continue
             used.append(place)
     weights = np.array([each for each, _ in found.values()]).reshape(len(found), width).T.copy()
-    return Formulas(np.array(list(found), np.int64), weights, np.array([each for _, each in found.values()]))
+    return LinearFormulas(np.array(list(found), np.int64), weights, np.array([each for _, each in found.values()]))
 
 
 def _sparse_fit(terms: np.ndarray, target: np.ndarray) -> np.ndarray:

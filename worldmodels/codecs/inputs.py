@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worldmodels.codecs.columns import ColumnCodec
-from worldmodels.codecs.domain import FEW_VALUES, Domain, extended, spread
+from worldmodels.codecs.domain import FEW_VALUES, ColumnDomain, extend_vocabulary, spread
 from worldmodels.storage.manifest import stored
 
 _LATENT_FREQUENCIES = (2.0, 4.0, 8.0, 16.0)  # so that a network can react within a pixel or two of a place
@@ -31,14 +31,16 @@ class InputCodec:
     limit: float = 30.0  # standard deviations; keeps the networks finite on any input
 
     @classmethod
-    def fit(cls, columns: np.ndarray, domain: Domain, targets: ColumnCodec, previous: "InputCodec | None") -> Self:
+    def fit(
+        cls, columns: np.ndarray, domain: ColumnDomain, targets: ColumnCodec, previous: "InputCodec | None"
+    ) -> Self:
         vocabularies = dict(previous.vocabularies) if previous else {}
         for index, column in enumerate(columns.T):
             may_be_few = not domain.latent[index] and len(np.unique(column[: 16 * FEW_VALUES])) <= FEW_VALUES
             if domain.nominal[index] or may_be_few:
                 values = np.unique(column)
                 if domain.nominal[index] or 1 < len(values) <= min(FEW_VALUES, len(column) / 20):
-                    vocabularies[index] = extended(vocabularies.get(index), values)
+                    vocabularies[index] = extend_vocabulary(vocabularies.get(index), values)
         knee, origin = _knees(columns, domain, targets)
         compressed = (
             np.where(knee > 0, np.arcsinh((columns - origin) / np.where(knee, knee, 1)), columns)
@@ -94,7 +96,7 @@ class InputCodec:
         return {index: torch.from_numpy(values).sort() for index, values in self.vocabularies.items()}
 
 
-def _knees(columns: np.ndarray, domain: Domain, targets: ColumnCodec) -> tuple[np.ndarray, np.ndarray]:
+def _knees(columns: np.ndarray, domain: ColumnDomain, targets: ColumnCodec) -> tuple[np.ndarray, np.ndarray]:
     """A column is read on the scale on which it is predicted, or on one in which a few outliers do not set its unit."""
     low, origin, high = np.quantile(columns[:: len(columns) // 50_000 + 1], [0.05, 0.5, 0.95], axis=0)
     knee = np.where((columns.std(axis=0) > high - low) & ~domain.nominal & ~domain.latent, high - low, 0.0)

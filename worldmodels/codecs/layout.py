@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.codecs.camera import CameraCodec, CameraTraining, looks_like_camera
-from worldmodels.codecs.domain import Domain
-from worldmodels.codecs.moves import MoveCodec
-from worldmodels.codecs.tiles import TileCodec
+from worldmodels.codecs.camera import AutoencoderFitConfig, CameraCodec, looks_like_camera
+from worldmodels.codecs.domain import ColumnDomain
+from worldmodels.codecs.moves import GridMoveCodec
+from worldmodels.codecs.tiles import TileTokenizer
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import assemble, bounds, leaf_spaces
@@ -32,21 +32,23 @@ class ParsedObs(NamedTuple):
 
 @stored("layout")
 @dataclass(frozen=True)
-class Layout:
+class ObservationLayout:
     """How each array of an observation is read: as the grid, as camera frames, or (None) as plain columns."""
 
     space: gym.Space
-    parts: list[TileCodec | CameraCodec | None]
+    parts: list[TileTokenizer | CameraCodec | None]
 
     @classmethod
-    def fit(cls, data: Transitions, previous: "Layout | None", camera: CameraTraining) -> Self:
+    def fit(cls, data: Transitions, previous: "ObservationLayout | None", camera: AutoencoderFitConfig) -> Self:
         spaces = list(leaf_spaces(data.observation_space).values())
         arrays = list(zip(batches.leaves(data.obs), batches.leaves(data.next_obs), strict=True))
-        parts: list[TileCodec | CameraCodec | None] = [None] * len(spaces)
+        parts: list[TileTokenizer | CameraCodec | None] = [None] * len(spaces)
         for index in sorted(range(len(spaces)), key=lambda i: -arrays[i][0][0].size):  # the largest may be the grid
             old = previous.parts[index] if previous else None
-            if (not previous or isinstance(old, TileCodec)) and not any(isinstance(p, TileCodec) for p in parts):
-                tiles = _fit_tiles(spaces[index], list(arrays[index]), old if isinstance(old, TileCodec) else None)
+            if (not previous or isinstance(old, TileTokenizer)) and not any(
+                isinstance(p, TileTokenizer) for p in parts
+            ):
+                tiles = _fit_tiles(spaces[index], list(arrays[index]), old if isinstance(old, TileTokenizer) else None)
                 parts[index] = tiles if tiles and _fit_anywhere(tiles, spaces[index]) else None
             if parts[index] is None and looks_like_camera(spaces[index]):
                 old = old if isinstance(old, CameraCodec) else None
@@ -54,23 +56,25 @@ class Layout:
         return cls(data.observation_space, parts)
 
     @cached_property
-    def tiles(self) -> TileCodec | None:
-        return next((part for part in self.parts if isinstance(part, TileCodec)), None)
+    def tiles(self) -> TileTokenizer | None:
+        return next((part for part in self.parts if isinstance(part, TileTokenizer)), None)
 
     @property
     def lossless(self) -> bool:
         return not any(isinstance(part, CameraCodec) for part in self.parts)
 
-    def matches(self, other: "Layout") -> bool:
+    def matches(self, other: "ObservationLayout") -> bool:
         """Whether cells and columns mean the same in both, so that what was learned on one holds for the other."""
         kinds = ([(type(p), len(d.low)) for p, d in zip(x.parts, x.domains, strict=True)] for x in (self, other))
         return next(kinds) == next(kinds)
 
     @cached_property
-    def domains(self) -> list[Domain]:
+    def domains(self) -> list[ColumnDomain]:
         """The columns that each array contributes."""
         return [
-            Domain.of(space) if part is None else Domain.joined([part.domain] if isinstance(part, CameraCodec) else [])
+            ColumnDomain.of(space)
+            if part is None
+            else ColumnDomain.joined([part.domain] if isinstance(part, CameraCodec) else [])
             for part, space in zip(self.parts, self._spaces, strict=True)
         ]
 
@@ -107,7 +111,7 @@ class Layout:
             else:
                 arrays.append(
                     part.write(cells)
-                    if isinstance(part, TileCodec)
+                    if isinstance(part, TileTokenizer)
                     else part.write(own, batches.leaves(obs)[index], rows)
                 )
         return assemble(self.space, iter(arrays))
@@ -119,7 +123,7 @@ class Layout:
         for part, array in zip(self.parts, batches.leaves(obs), strict=True):
             if part is None:
                 columns.append(batches.flat(array))
-            elif isinstance(part, TileCodec):
+            elif isinstance(part, TileTokenizer):
                 cells, exact = part.parse(array)
                 familiar = exact.min(axis=1)
             else:
@@ -137,18 +141,18 @@ class Layout:
         return list(leaf_spaces(self.space).values())
 
 
-def _fit_anywhere(tiles: TileCodec, space: Any) -> bool:
+def _fit_anywhere(tiles: TileTokenizer, space: Any) -> bool:
     """A move can put any tile in any cell, which bounds that differ from cell to cell may forbid."""
     filled = tiles.write(np.arange(len(tiles.tiles))[:, None].repeat(tiles.grid[0] * tiles.grid[1], axis=1))
     low, high = bounds(space)
     return bool(((filled >= low) & (filled <= high)).all())
 
 
-def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: TileCodec | None) -> TileCodec | None:
+def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: TileTokenizer | None) -> TileTokenizer | None:
     if not 1 <= len(space.shape) <= 4 or arrays[0][0].size < _LEAST_CELLS:
         return None
     if len(space.shape) > 1 or previous:
-        tiles = TileCodec.fit(arrays, previous)
+        tiles = TileTokenizer.fit(arrays, previous)
         if tiles is None or (tiles.grid[0] * tiles.grid[1] > _MOST_CELLS and looks_like_camera(space)):
             return None
         # Sensor noise or counts in a narrow range also make few tiles, but then any tile turns into any other.
@@ -159,9 +163,9 @@ def _fit_tiles(space: Any, arrays: list[np.ndarray], previous: TileCodec | None)
     values = np.unique(arrays[0][:1000])
     if isinstance(space, gym.spaces.MultiDiscrete) or len(values) > _MOST_TOKENS_IN_A_VECTOR:
         return None
-    tiles = TileCodec.fit(arrays, TileCodec(space.shape, values.reshape(-1, 1, 1, 1)))
+    tiles = TileTokenizer.fit(arrays, TileTokenizer(space.shape, values.reshape(-1, 1, 1, 1)))
     if tiles is None or len(tiles.tiles) > _MOST_TOKENS_IN_A_VECTOR:
         return None
     cells, after = (tiles.parse(array[:20_000])[0] for array in arrays)
-    moves = MoveCodec.fit(cells, after, tiles.grid, len(tiles.tiles), None)
+    moves = GridMoveCodec.fit(cells, after, tiles.grid, len(tiles.tiles), None)
     return tiles if moves.single and moves.signature.moves <= 16 else None

@@ -20,7 +20,7 @@ Move = tuple[tuple[int, int, int, int], ...]  # (rows down, columns right, old t
 
 @stored("moves")
 @dataclass(frozen=True)
-class MoveCodec:
+class GridMoveCodec:
     """The rewrites seen in the data, numbered from 1; 0 leaves a cell alone.
 
     Where whole steps come in few shapes, such as "the agent trades places with the floor to its north", each
@@ -37,7 +37,7 @@ class MoveCodec:
 
     @classmethod
     def fit(
-        cls, cells: np.ndarray, after: np.ndarray, grid: tuple[int, int], tokens: int, previous: "MoveCodec | None"
+        cls, cells: np.ndarray, after: np.ndarray, grid: tuple[int, int], tokens: int, previous: "GridMoveCodec | None"
     ) -> Self:
         rarity = np.argsort(np.argsort(np.bincount(cells.ravel(), minlength=tokens), kind="stable"))
         if previous:

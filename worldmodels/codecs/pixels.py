@@ -12,7 +12,7 @@ from worldmodels.codecs.transition import TransitionCodec
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import leaf_spaces
-from worldmodels.nets.paper import PixelRows
+from worldmodels.nets.paper import PixelBatch
 
 
 def as_frames(obs: np.ndarray, *, stacked: bool) -> np.ndarray:
@@ -21,15 +21,17 @@ def as_frames(obs: np.ndarray, *, stacked: bool) -> np.ndarray:
     return planes[:, :, None] if stacked else planes[:, None]
 
 
-def pixel_rows(obs: np.ndarray, action: Batch, next_obs: np.ndarray, action_space: gym.Space, frames: int) -> PixelRows:
+def pixel_batch(
+    obs: np.ndarray, action: Batch, next_obs: np.ndarray, action_space: gym.Space, frames: int
+) -> PixelBatch:
     first, inverse = batches.distinct(action)
     whole, parts = gym.spaces.Tuple(leaf_spaces(action_space).values()), batches.leaves(action)
     flat = np.array([gym.spaces.flatten(whole, tuple(part[row] for part in parts)) for row in first], np.float32)
     now, after = (as_frames(array, stacked=frames > 1) for array in (obs, next_obs))
-    return PixelRows(*(torch.from_numpy(array.copy()) for array in (now, flat[inverse], after[:, -1])))
+    return PixelBatch(*(torch.from_numpy(array.copy()) for array in (now, flat[inverse], after[:, -1])))
 
 
-def nearest_legal(codec: TransitionCodec, raw: np.ndarray) -> np.ndarray:
+def nearest_valid_obs(codec: TransitionCodec, raw: np.ndarray) -> np.ndarray:
     """The observations of a Box that are nearest to a network's raw pixels."""
     if tiles := codec.layout.tiles:
         return tiles.write(tiles.parse(raw)[0])

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from worldmodels.nets.autoencoder import PLACE_LATENTS, Autoencoder
-from worldmodels.training.checkpoints import Job
 from worldmodels.training.examples import Examples
+from worldmodels.training.job import Job
 from worldmodels.training.optimiser import MOMENTUM, Optimiser
 from worldmodels.training.schedule import Budget
 from worldmodels.training.trainer import train

@@ -9,7 +9,7 @@ from worldmodels.codecs.domain import spread
 _ROWS, _MOST_INPUTS, _LIMIT = 20_000, 128, 6.0
 
 
-class LinearProbe:
+class LinearBaseline:
     def __init__(self, inputs: np.ndarray) -> None:
         self._inputs = inputs
 

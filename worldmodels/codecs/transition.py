@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worldmodels.codecs.column_fit import fit_columns
 from worldmodels.codecs.columns import ColumnCodec
-from worldmodels.codecs.domain import Domain
-from worldmodels.codecs.ends import EndLimits
+from worldmodels.codecs.domain import ColumnDomain
 from worldmodels.codecs.inputs import InputCodec
-from worldmodels.codecs.layout import Layout, ParsedObs
-from worldmodels.codecs.moves import MoveCodec, tiles_gained
-from worldmodels.codecs.options import fit_columns
+from worldmodels.codecs.layout import ObservationLayout, ParsedObs
+from worldmodels.codecs.moves import GridMoveCodec, tiles_gained
 from worldmodels.codecs.rewards import AdditiveReward
+from worldmodels.codecs.termination import TerminationBounds
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.spaces import leaf_spaces
 from worldmodels.data.transitions import Transitions
-from worldmodels.nets.signature import Choices, Condition, Landings, Signature
+from worldmodels.nets.signature import Condition, OptionValues, OutcomeChoices, Signature
 from worldmodels.storage.manifest import stored
 
 
@@ -32,7 +32,7 @@ class ParsedTransitions(NamedTuple):
     payoff: np.ndarray  # (n, 2): terminated and reward
 
     @classmethod
-    def of(cls, data: Transitions, layout: Layout) -> Self:
+    def of(cls, data: Transitions, layout: ObservationLayout) -> Self:
         payoff = np.stack([data.terminated, data.reward], axis=1)
         return cls(layout.parse(data.obs), data.action, layout.parse(data.next_obs), payoff)
 
@@ -48,36 +48,40 @@ def input_columns(now: ParsedObs, action: Batch) -> Tensor:
 class TransitionCodec:
     """Two questions are put to networks: the next observation, and then the payoff `(terminated, reward)`."""
 
-    layout: Layout
-    moves: MoveCodec | None
+    layout: ObservationLayout
+    moves: GridMoveCodec | None
     inputs: InputCodec
     columns: ColumnCodec
-    end_limits: EndLimits | None
+    end_limits: TerminationBounds | None
     additive_reward: AdditiveReward | None
     payoffs: ColumnCodec
     nominal: np.ndarray  # which of the input columns are categories
 
     @classmethod
     def fit(
-        cls, steps: ParsedTransitions, layout: Layout, action_space: gym.Space, previous: "TransitionCodec | None"
+        cls,
+        steps: ParsedTransitions,
+        layout: ObservationLayout,
+        action_space: gym.Space,
+        previous: "TransitionCodec | None",
     ) -> Self:
         now, action, after, payoff = steps
-        inputs, observed = input_columns(now, action).numpy(), Domain.joined(layout.domains)
-        history = Domain.unbounded(now.history.shape[1], latent=True)
-        domain = Domain.joined([observed, history, *map(Domain.of, leaf_spaces(action_space).values())])
+        inputs, observed = input_columns(now, action).numpy(), ColumnDomain.joined(layout.domains)
+        history = ColumnDomain.unbounded(now.history.shape[1], latent=True)
+        domain = ColumnDomain.joined([observed, history, *map(ColumnDomain.of, leaf_spaces(action_space).values())])
         old_moves, old_inputs, old_columns, old_payoffs = (
             (previous.moves, previous.inputs, previous.columns, previous.payoffs) if previous else (None,) * 4
         )
         tiles, columns = layout.tiles, fit_columns(inputs, after.columns, observed, old_columns)
-        limits = EndLimits.fit(after.columns, payoff[:, 0] > 0) if layout.lossless else None
+        limits = TerminationBounds.fit(after.columns, payoff[:, 0] > 0) if layout.lossless else None
         both = torch.from_numpy(inputs), torch.from_numpy(after.columns)
         seen = _payoff_inputs(limits, *both).numpy()
-        payoffs = fit_columns(seen, payoff, Domain.unbounded(2), old_payoffs, have_past=False)
+        payoffs = fit_columns(seen, payoff, ColumnDomain.unbounded(2), old_payoffs, have_past=False)
         input_codec = InputCodec.fit(inputs, domain, columns, old_inputs)
         is_open = not any(layout.parts) and 1 not in payoffs.formulas.columns
         return cls(
             layout=layout,
-            moves=MoveCodec.fit(now.cells, after.cells, tiles.grid, len(tiles.tiles), old_moves) if tiles else None,
+            moves=GridMoveCodec.fit(now.cells, after.cells, tiles.grid, len(tiles.tiles), old_moves) if tiles else None,
             inputs=input_codec,
             columns=columns,
             end_limits=limits,
@@ -114,7 +118,7 @@ class TransitionCodec:
         tokens = list(self.inputs.tokens(inputs).values())
         return Condition(cells, found, tokens, self.inputs.numbers(inputs), self.columns.allowed(inputs))
 
-    def encode(self, condition: Condition, inputs: Tensor, after: ParsedObs) -> tuple[Choices, Tensor]:
+    def encode(self, condition: Condition, inputs: Tensor, after: ParsedObs) -> tuple[OutcomeChoices, Tensor]:
         """The choices that lead to `after`, and the rows for which there are any."""
         picks, reals, possible = self.columns.encode(inputs, torch.from_numpy(after.columns), condition.allowed)
         moves = condition.sites
@@ -122,14 +126,16 @@ class TransitionCodec:
             moves = torch.from_numpy(self.moves.encode(condition.cells.numpy(), after.cells)).gather(1, moves)
             reached = self.moves.apply(condition.cells, condition.sites, moves)
             possible &= (reached == torch.from_numpy(after.cells)).all(dim=1)
-        return Choices(moves, picks, reals), possible & torch.from_numpy(after.familiar)
+        return OutcomeChoices(moves, picks, reals), possible & torch.from_numpy(after.familiar)
 
-    def decode(self, condition: Condition, inputs: Tensor, choices: Choices) -> tuple[Tensor, Tensor]:
+    def decode(self, condition: Condition, inputs: Tensor, choices: OutcomeChoices) -> tuple[Tensor, Tensor]:
         """The cells and columns that `choices` lead to."""
         cells = self.moves.apply(condition.cells, condition.sites, choices.moves) if self.moves else condition.cells
         return cells, self.columns.decode(inputs, choices.picks, choices.reals)
 
-    def payoff_condition(self, condition: Condition, choices: Choices, cells: Tensor, columns: Tensor) -> Condition:
+    def payoff_condition(
+        self, condition: Condition, choices: OutcomeChoices, cells: Tensor, columns: Tensor
+    ) -> Condition:
         """The state before and after a step, and the change between them, on which rewards often depend."""
         numbers = [condition.numbers, self.inputs.standardised(columns), choices.reals]
         if self.moves:
@@ -144,12 +150,12 @@ class TransitionCodec:
         cells = torch.cat([condition.cells, cells], dim=1)
         return Condition(cells, condition.sites[:, :0], tokens, torch.cat(numbers, dim=1), allowed)
 
-    def encode_payoff(self, inputs: Tensor, columns: Tensor, payoff: Tensor) -> Choices:
+    def encode_payoff(self, inputs: Tensor, columns: Tensor, payoff: Tensor) -> OutcomeChoices:
         seen = _payoff_inputs(self.end_limits, inputs, columns)
         picks, reals, _ = self.payoffs.encode(seen, payoff, self.payoffs.allowed(seen))
-        return Choices(seen[:, :0].long(), picks, reals)
+        return OutcomeChoices(seen[:, :0].long(), picks, reals)
 
-    def decode_payoff(self, inputs: Tensor, columns: Tensor, choices: Choices) -> Tensor:
+    def decode_payoff(self, inputs: Tensor, columns: Tensor, choices: OutcomeChoices) -> Tensor:
         """(n, 2): terminated and reward."""
         seen = _payoff_inputs(self.end_limits, inputs, columns)
         payoff = self.payoffs.decode(seen, choices.picks, choices.reals)
@@ -160,7 +166,7 @@ class TransitionCodec:
         return self.payoffs.legal(torch.stack([payoff[:, 0], reward], dim=1))
 
 
-def _payoff_inputs(limits: EndLimits | None, inputs: Tensor, columns: Tensor) -> Tensor:
+def _payoff_inputs(limits: TerminationBounds | None, inputs: Tensor, columns: Tensor) -> Tensor:
     """What a payoff's formula may use, after zeros in the place of the present values that a payoff lacks."""
     nothing = torch.zeros(len(inputs), 2, dtype=torch.float64)
     return torch.cat([nothing, limits.exceeded(columns) if limits else nothing[:, :1], inputs, columns], dim=1)
@@ -168,7 +174,7 @@ def _payoff_inputs(limits: EndLimits | None, inputs: Tensor, columns: Tensor) ->
 
 def _outputs(
     columns: ColumnCodec, inputs: InputCodec | None
-) -> tuple[dict[str, np.ndarray], list[str], dict[str, Landings]]:
+) -> tuple[dict[str, np.ndarray], list[str], dict[str, OptionValues]]:
     """The last three fields of a signature. `inputs` has the units of the columns' present values, if they have any."""
     options, ordered = {}, {}
     for column in columns.choice_columns:
@@ -179,5 +185,5 @@ def _outputs(
                 (inputs.centre[column], inputs.scale[column]) if inputs else (own.centre.mean(), own.centre.std())
             )
             offset = (own.centre - (1 - own.carry) * centre) / scale
-            ordered[str(column)] = Landings(column if inputs else 0, own.carry, offset)
+            ordered[str(column)] = OptionValues(column if inputs else 0, own.carry, offset)
     return options, list(map(str, columns.real_columns)), ordered

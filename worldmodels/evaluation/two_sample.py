@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from worldmodels.codecs.regression import LinearProbe
+from worldmodels.codecs.regression import LinearBaseline
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.policies import PolicyRunner
@@ -127,7 +127,7 @@ def _actions_react(data: Transitions, signals: Signals) -> bool:
     if len(rows) < _LEAST_ROWS:
         return True
     action, before = (batches.as_matrix(batches.take(data.action, each)) for each in (rows, rows - 1))
-    probes = LinearProbe(before), LinearProbe(np.c_[before, signals.levels(batches.take(data.obs, rows))])
+    probes = LinearBaseline(before), LinearBaseline(np.c_[before, signals.levels(batches.take(data.obs, rows))])
     left = np.array([[1 - probe.explained(column, rows > 0) for probe in probes] for column in action.T])
     return bool((left[:, 1] < (1 - _REACTIVE) * left[:, 0]).any())
 

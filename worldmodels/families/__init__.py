@@ -1,4 +1,4 @@
-"""The model families, one file each. This registry alone knows their names."""
+"""The model families, one file each. Everything else finds a family through this registry."""
 
 from worldmodels.families.base import Family
 from worldmodels.families.density import Density

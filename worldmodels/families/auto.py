@@ -5,12 +5,12 @@ import dataclasses
 import gymnasium as gym
 import numpy as np
 
-from worldmodels.codecs.exact import are_ids
+from worldmodels.codecs.atoms import are_sparse_ids
 from worldmodels.data.transitions import Transitions
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.families.density import Density
 from worldmodels.families.tabular import Tabular, is_countable
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 
 TABLE, NETWORK = Tabular(), Density()
 _RARELY, _OFTEN = 1e-3, 0.05  # shares of held-out steps that a table fails to foresee
@@ -22,7 +22,7 @@ def is_one_of_many_ids(data: Transitions) -> bool:
     if not isinstance(data.observation_space, gym.spaces.Discrete):
         return False
     changes, states = (len(np.unique(values)) for values in (data.next_obs - data.obs, data.next_obs))
-    return states > _MANY_IDS and (are_ids(data.next_obs) or changes > _MANY_IDS)
+    return states > _MANY_IDS and (are_sparse_ids(data.next_obs) or changes > _MANY_IDS)
 
 
 def choose_family(data: Transitions, options: FitOptions, job: Job) -> tuple[Family, str]:

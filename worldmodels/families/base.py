@@ -10,7 +10,7 @@ import numpy as np
 
 from worldmodels.data.transitions import Transitions
 from worldmodels.model.dynamics import Dynamics
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 
 SHAPE_OPTIONS = {"width", "depth", "components", "members", "recipe", "latents"}  # which a continued model has fixed
 

@@ -1,7 +1,7 @@
 """The density family: the generator, trained by likelihood."""
 
 from worldmodels.families.linear_start import start_simple
-from worldmodels.families.neural import NeuralFamily, Setting
+from worldmodels.families.neural import NeuralFamily, ObjectiveContext
 from worldmodels.families.objectives import Likelihood
 from worldmodels.nets.generator import Generator
 from worldmodels.training.examples import Examples
@@ -16,5 +16,7 @@ class Density(NeuralFamily):
     def prepare(self, generator: Generator, examples: Examples) -> None:
         start_simple(generator, examples)
 
-    def objective(self, generator: Generator, setting: Setting) -> Likelihood:
-        return Likelihood([Optimiser(generator, setting.rate(0.64), MOMENTUM, shrinkage=setting.shrinkage)])
+    def objective(self, generator: Generator, context: ObjectiveContext) -> Likelihood:
+        return Likelihood(
+            [Optimiser(generator, context.learning_rate(times_width=0.64), MOMENTUM, shrinkage=context.shrinkage)]
+        )

@@ -3,7 +3,7 @@
 from functools import partial
 
 from worldmodels.families import paper
-from worldmodels.families.neural import NeuralFamily, Setting
+from worldmodels.families.neural import NeuralFamily, ObjectiveContext
 from worldmodels.families.objectives import SquaredError
 from worldmodels.nets.critic import generate
 from worldmodels.nets.generator import Generator
@@ -17,12 +17,12 @@ class Deterministic(NeuralFamily):
     components = 1
     unused_options = ("components",)
 
-    def objective(self, generator: Generator, setting: Setting) -> SquaredError:
-        optimiser = Optimiser(generator, setting.rate(0.64), MOMENTUM, shrinkage=setting.shrinkage)
+    def objective(self, generator: Generator, context: ObjectiveContext) -> SquaredError:
+        optimiser = Optimiser(generator, context.learning_rate(times_width=0.64), MOMENTUM, shrinkage=context.shrinkage)
         return SquaredError(
-            [optimiser], partial(generate, rng=setting.rng, branches=setting.options.branches, noisy=False)
+            [optimiser], partial(generate, rng=context.rng, branches=context.options.branches, noisy=False)
         )
 
-    def paper_objective(self, generator: PaperGenerator, setting: Setting) -> SquaredError:
-        outcomes = partial(PaperGenerator.generate, rng=setting.rng, noisy=False)
-        return SquaredError([paper.optimiser(generator, setting.options)], outcomes)
+    def paper_objective(self, generator: PaperGenerator, context: ObjectiveContext) -> SquaredError:
+        outcomes = partial(PaperGenerator.generate, rng=context.rng, noisy=False)
+        return SquaredError([paper.optimiser(generator, context.options)], outcomes)

@@ -7,12 +7,12 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from worldmodels.codecs.layout import Layout
-from worldmodels.codecs.pixels import pixel_rows
+from worldmodels.codecs.layout import ObservationLayout
+from worldmodels.codecs.pixels import pixel_batch
 from worldmodels.codecs.transition import ParsedTransitions, TransitionCodec, input_columns
 from worldmodels.data import batches
 from worldmodels.data.transitions import Transitions
-from worldmodels.nets.signature import Choices
+from worldmodels.nets.signature import OutcomeChoices
 from worldmodels.training.examples import Examples
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
@@ -30,7 +30,9 @@ class TrainingData(NamedTuple):
     rows: np.ndarray  # and a row of the data that it came from
 
 
-def parse(data: Transitions, layout: Layout, rng: np.random.Generator) -> tuple[np.ndarray, ParsedTransitions]:
+def parse(
+    data: Transitions, layout: ObservationLayout, rng: np.random.Generator
+) -> tuple[np.ndarray, ParsedTransitions]:
     """The steps to train on, and the row of `data` behind each.
 
     A rollout reads its own imperfect camera frames, so the networks meet each real one several times with errors.
@@ -74,7 +76,7 @@ def pixel_examples(data: Transitions, codec: TransitionCodec, frames: int) -> Ex
     steps = data.obs, data.action, data.next_obs
     first, inverse = batches.distinct(steps)
     counts = _counts(held_out_rows(data, codec), inverse, np.zeros(len(first), bool))
-    rows = pixel_rows(*batches.take(steps, first), data.action_space, frames)
+    rows = pixel_batch(*batches.take(steps, first), data.action_space, frames)
     return Examples(rows, torch.tensor(counts[0]), torch.tensor(counts[1]), len(data), all_at_once=False)
 
 
@@ -106,7 +108,7 @@ def _emphasis(conditions: np.ndarray, reals: np.ndarray, source: np.ndarray) -> 
     return emphasis
 
 
-def _rare(choices: Choices, inverse: np.ndarray) -> np.ndarray:
+def _rare(choices: OutcomeChoices, inverse: np.ndarray) -> np.ndarray:
     """Which distinct rows make a rarely seen choice."""
     repeats, rare = np.bincount(inverse), np.zeros(len(choices.reals), bool)
     picks = [choices.moves.amax(dim=1)] if choices.moves.shape[1] else []

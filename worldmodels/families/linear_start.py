@@ -14,7 +14,7 @@ def start_simple(generator: Generator, examples: Examples) -> None:
     """Start each option at its share of the data, and fix the linear part of the reals by least squares.
 
     That carries much further past the data than what a network settles on, and holds if training must stop early.
-    A continued model adds the linear part of what it now gets wrong.
+    A continued model adds the linear part of what it now gets wrong. A network with no reals is left as it is.
     """
     if generator.mixture is None:
         return

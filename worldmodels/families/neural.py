@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from worldmodels.codecs.camera import CameraTraining
-from worldmodels.codecs.layout import Layout
+from worldmodels.codecs.camera import AutoencoderFitConfig
+from worldmodels.codecs.layout import ObservationLayout
 from worldmodels.codecs.transition import TransitionCodec
 from worldmodels.data.transitions import Transitions
 from worldmodels.families import paper
@@ -25,8 +25,8 @@ from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.generator import Generator
 from worldmodels.nets.paper import PaperConfig, PaperGenerator
 from worldmodels.nets.weights import inherit_weights, weights_of
-from worldmodels.training.checkpoints import Job
 from worldmodels.training.examples import Examples
+from worldmodels.training.job import Job
 from worldmodels.training.optimiser import MOMENTUM, Optimiser
 from worldmodels.training.schedule import Budget
 from worldmodels.training.torch_state import standard_torch
@@ -36,7 +36,7 @@ _WHOLE_BATCH, _SITES_A_BATCH = 1024, 4096
 _FEW_REALS, _MANY_REALS = 3, 6
 
 
-class Setting(NamedTuple):
+class ObjectiveContext(NamedTuple):
     """What an objective is built from, besides its generator."""
 
     options: FitOptions
@@ -45,8 +45,8 @@ class Setting(NamedTuple):
     width: int
     shrinkage: float
 
-    def rate(self, times_width: float) -> float:
-        """The user's learning rate, or one that falls with the network's width."""
+    def learning_rate(self, *, times_width: float) -> float:
+        """The user's learning rate, or else `times_width / width`."""
         return self.options.learning_rate or times_width / self.width
 
 
@@ -58,9 +58,9 @@ class NeuralFamily(Family):
     unused_options: tuple[str, ...] = ()
 
     @abstractmethod
-    def objective(self, generator: Generator, setting: Setting) -> Objective: ...
+    def objective(self, generator: Generator, context: ObjectiveContext) -> Objective: ...
 
-    def paper_objective(self, generator: PaperGenerator, setting: Setting) -> Objective:
+    def paper_objective(self, generator: PaperGenerator, context: ObjectiveContext) -> Objective:
         raise ValueError(f"The paper has no {self.name} model. Leave recipe out, or fit one of the paper's families.")
 
     def prepare(self, generator: Generator, examples: Examples) -> None:
@@ -74,13 +74,13 @@ class NeuralFamily(Family):
     @torch.enable_grad()
     def fit(self, data: Transitions, options: FitOptions, job: Job, previous: NeuralDynamics | None) -> NeuralDynamics:
         job.inherited = previous.trainers if previous else {}
-        camera = CameraTraining(options.latents, options.autoencoder_steps, job)
-        layout = Layout.fit(data, previous.codec.layout if previous else None, camera)
+        camera = AutoencoderFitConfig(options.latents, options.autoencoder_steps, job)
+        layout = ObservationLayout.fit(data, previous.codec.layout if previous else None, camera)
         kept = previous if previous and previous.codec.layout.matches(layout) else None
         source, steps = parse(data, layout, np.random.default_rng(job.seed))
         codec = TransitionCodec.fit(steps, layout, data.action_space, kept.codec if kept else None)
         architecture = previous.architecture if previous else self._architecture(data, codec, options)
-        networks = Networks(codec, architecture, job.generator("weights"))
+        networks = Networks(codec, architecture, job.rng("weights"))
         if kept:
             for new, old in zip(*([*n.members, n.payoff] for n in (networks, kept.networks)), strict=True):
                 inherit_weights(new, old)
@@ -135,10 +135,10 @@ class NeuralFamily(Family):
         )
 
     def _train(self, name: str, network: Any, examples: Examples, options: FitOptions, job: Job) -> None:
-        rng, rows = job.generator(name), len(examples.train)
-        setting = Setting(options, rng, job.device, network.config.width, 0.0)
+        rng, rows = job.rng(name), len(examples.train)
+        context = ObjectiveContext(options, rng, job.device, network.config.width, 0.0)
         if isinstance(network, PaperGenerator):
-            objective = self.paper_objective(network.to(job.device), setting)
+            objective = self.paper_objective(network.to(job.device), context)
             size = (options.batch_size or paper.BATCH_SIZE) * getattr(objective, "batches_a_step", 1)
             budget = Budget.for_rows(rows, size, steps=options.steps or paper.STEPS)
         else:
@@ -148,7 +148,7 @@ class NeuralFamily(Family):
             work = rows * max(1.0, len(network.signature.reals) / _FEW_REALS)
             budget = Budget.for_rows(work, size, steps=options.steps, effort=self.effort, least=self.least_share)
             self.prepare(network, examples)
-            objective = self.objective(network.to(job.device), setting._replace(shrinkage=_shrinkage(examples, size)))
+            objective = self.objective(network.to(job.device), context._replace(shrinkage=_shrinkage(examples, size)))
         train(name, objective, examples, budget, rng, job)
 
 
@@ -162,9 +162,9 @@ def _train_payoff(network: Generator, examples: Examples, options: FitOptions, j
     start_simple(network, examples)
     # Ends and rewards hang on rare events, so their inputs need less evidence than the dynamics' do.
     optimiser = Optimiser(network.to(job.device), 1e-2, MOMENTUM, shrinkage=0.3 * _shrinkage(examples, size))
-    train(name, Likelihood([optimiser]), examples, budget, job.generator(name), job)
+    train(name, Likelihood([optimiser]), examples, budget, job.rng(name), job)
 
 
 def _shrinkage(examples: Examples, batch_size: int) -> float:
-    """Twice the size of the steps that the data's own noise would cause; see `GroupLassoEmbedding`."""
+    """The strength of `GroupLassoEmbedding`'s lasso: twice the updates that sampling noise alone would cause."""
     return min(0.25, 2 * math.sqrt(min(batch_size, len(examples.train)) / examples.count))

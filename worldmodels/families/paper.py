@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from torch import nn
 
-from worldmodels.codecs.layout import Layout
+from worldmodels.codecs.layout import ObservationLayout
 from worldmodels.codecs.pixels import as_frames
 from worldmodels.data import batches
 from worldmodels.data.transitions import Transitions
@@ -24,7 +24,7 @@ def optimiser(network: nn.Module, options: FitOptions) -> Optimiser:
     return Optimiser(network, options.learning_rate or 1e-4, (0.0, 0.9), decay=False)
 
 
-def configure(data: Transitions, layout: Layout) -> PaperConfig:
+def configure(data: Transitions, layout: ObservationLayout) -> PaperConfig:
     """The settings that the paper ties to the kind of domain."""
     space, frames = data.observation_space, max(1, data.description.frames)
     if not isinstance(space, gym.spaces.Box) or not 1 <= len(space.shape) <= 3:

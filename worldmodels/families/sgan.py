@@ -1,4 +1,7 @@
-"""The SGAN family (Song et al. 2017): the critic's slope is fitted to point from generated outcomes to real ones."""
+"""The SGAN family (Song et al. 2017): the critic's slope is fitted to point from generated outcomes to real ones.
+
+The formulas are in `nets/losses.py`. `objectives.Adversarial` trains on them, and adds early help for rare outcomes.
+"""
 
 from worldmodels.families.adversarial import AdversarialFamily
 from worldmodels.nets import losses

@@ -6,7 +6,7 @@ from worldmodels.data import batches
 from worldmodels.data.transitions import Transitions
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.model.counts import Counts
-from worldmodels.training.checkpoints import Job
+from worldmodels.training.job import Job
 
 _FEW_VALUES, _LEAST_REPEATS = 16, 4
 

@@ -12,7 +12,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.model.dynamics import Outcome
 from worldmodels.model.step import NetworkStep
-from worldmodels.nets.samplers import GivenNoise
+from worldmodels.nets.samplers import FixedNoiseSampler
 from worldmodels.runtime.compiled import MOST_ROWS, Call, CompiledFunction
 
 _SINGLE = np.dtype(np.float32)
@@ -39,7 +39,7 @@ class CompiledStep:
         self.step, self._layout, self._sites = step, step.codec.layout, step.support.most_sites(step.codec)
         self._is_plain = not any(self._layout.parts)
         example = [step.codec.inputs.centre[None].copy(), np.zeros((1, step.codec.signature.cells), np.uint8)]
-        noise = GivenNoise(torch.ones(1, _PLENTY), torch.ones(1, _PLENTY))
+        noise = FixedNoiseSampler(torch.ones(1, _PLENTY), torch.ones(1, _PLENTY))
         self._plain(
             torch.from_numpy(example[0]), torch.from_numpy(example[1]), noise
         )  # to count the noise that a step takes
@@ -51,7 +51,7 @@ class CompiledStep:
 
     def plain(self, inputs: Tensor, cells: Tensor, exponential: Tensor, normal: Tensor) -> list[Tensor]:
         """The next columns and cells, `known`, and the payoff."""
-        return self._plain(inputs, cells, GivenNoise(exponential, normal))
+        return self._plain(inputs, cells, FixedNoiseSampler(exponential, normal))
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome | None:
         """None where the runtime cannot take this step."""
@@ -73,7 +73,7 @@ class CompiledStep:
             known = views.known & now.familiar
         return Outcome(next_obs, views.reward.copy(), views.ends.astype(bool), known)
 
-    def _plain(self, inputs: Tensor, cells: Tensor, noise: GivenNoise) -> list[Tensor]:
+    def _plain(self, inputs: Tensor, cells: Tensor, noise: FixedNoiseSampler) -> list[Tensor]:
         condition = self.step.codec.condition(cells, inputs, self._sites)
         drawn = self.step(condition, inputs, noise)
         return [

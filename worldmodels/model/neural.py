@@ -26,7 +26,7 @@ from worldmodels.nets.generator import Generator
 from worldmodels.nets.paper import PaperConfig, PaperGenerator
 from worldmodels.nets.weights import load_weights, weights_of
 from worldmodels.storage.manifest import stored
-from worldmodels.training.checkpoints import TrainerState
+from worldmodels.training.job import TrainerState
 from worldmodels.training.torch_state import standard_torch
 
 _CELLS_A_PASS = 1 << 16  # bounds the memory of one pass through a network

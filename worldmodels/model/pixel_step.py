@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from worldmodels.codecs.pixels import as_frames, nearest_legal, pixel_rows
+from worldmodels.codecs.pixels import as_frames, nearest_valid_obs, pixel_batch
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.model.dynamics import Outcome
 from worldmodels.model.step import NetworkStep
-from worldmodels.nets.samplers import SharedDraws
+from worldmodels.nets.samplers import DeduplicatingSampler
 
 _ROWS_A_PASS = 256
 
@@ -23,10 +23,10 @@ class PixelStep(NetworkStep):
     def sample(
         self, obs: Batch, action: Batch, row_of_draw: np.ndarray, rng: np.random.Generator, attempt: int = 0
     ) -> Outcome:
-        codec, draws = self.codec, SharedDraws(np.arange(len(row_of_draw)), rng)
+        codec, draws = self.codec, DeduplicatingSampler(np.arange(len(row_of_draw)), rng)
         obs, action = batches.take((obs, action), row_of_draw)
         now, inputs, condition = codec.read(obs, action)
-        next_obs = nearest_legal(codec, self.raw(obs, action, rng))
+        next_obs = nearest_valid_obs(codec, self.raw(obs, action, rng))
         after = codec.layout.parse(next_obs)
         choices = codec.encode(condition, inputs, after)[0]
         cells, columns = torch.from_numpy(after.cells), torch.from_numpy(after.columns)
@@ -38,7 +38,7 @@ class PixelStep(NetworkStep):
         config, result = self.generator.config, np.empty(obs.shape, np.float32)
         low, high = config.pixel_range
         for part in (slice(start, start + _ROWS_A_PASS) for start in range(0, len(obs), _ROWS_A_PASS)):
-            rows = pixel_rows(obs[part], batches.take(action, part), obs[part], self.action_space, config.frames)
+            rows = pixel_batch(obs[part], batches.take(action, part), obs[part], self.action_space, config.frames)
             noise = torch.from_numpy(rng.standard_normal((len(rows.obs), config.noise_size), np.float32))
             frames = as_frames(result[part], stacked=config.frames > 1)
             frames[:, :-1] = rows.obs[:, 1:].numpy()

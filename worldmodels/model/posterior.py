@@ -1,6 +1,6 @@
-"""A network's doubt about its own predictions: a Gaussian posterior over its last layers (a Laplace approximation).
+"""A network's epistemic uncertainty: a Gaussian posterior over its last layers (a Laplace approximation).
 
-It stands for an ensemble of endless size, and costs one product to consult and no training.
+It serves in place of an ensemble, and costs one product to consult and no training.
 """
 
 import copy

@@ -14,8 +14,8 @@ from worldmodels.model.dynamics import Outcome
 from worldmodels.model.posterior import Posterior
 from worldmodels.model.support import Support
 from worldmodels.nets.generator import Generator
-from worldmodels.nets.samplers import Greedy, Rows, Sampler, SharedDraws, WeightedBranches
-from worldmodels.nets.signature import Choices, Condition
+from worldmodels.nets.samplers import DeduplicatingSampler, Greedy, Rows, Sampler, WithoutReplacementSampler
+from worldmodels.nets.signature import Condition, OutcomeChoices
 from worldmodels.training.examples import take
 
 
@@ -63,7 +63,13 @@ class NetworkStep:
         return known & (self.posterior.leverage(self.generator, condition) <= self.posterior.limit)
 
     def payoff(
-        self, condition: Condition, inputs: Tensor, choices: Choices, cells: Tensor, columns: Tensor, sampler: Sampler
+        self,
+        condition: Condition,
+        inputs: Tensor,
+        choices: OutcomeChoices,
+        cells: Tensor,
+        columns: Tensor,
+        sampler: Sampler,
     ) -> tuple[Rows, Tensor]:
         states, chosen = self.payoff_generator.sample(
             self.codec.payoff_condition(condition, choices, cells, columns), sampler
@@ -74,7 +80,7 @@ class NetworkStep:
         self, obs: Batch, action: Batch, row_of_draw: np.ndarray, rng: np.random.Generator, attempt: int = 0
     ) -> Outcome:
         """One outcome for each entry of `row_of_draw`, an index into the distinct `obs` and `action`."""
-        draws = SharedDraws(row_of_draw, rng)
+        draws = DeduplicatingSampler(row_of_draw, rng)
         next_obs, nodes = self.outcomes(obs, action, draws)
         _, state, reward, terminated, known, conserves = batches.take(nodes, draws.node_of_draw)
         outcome = Outcome(batches.take(next_obs, state), reward, terminated, known)
@@ -101,7 +107,7 @@ class NetworkStep:
         first, inverse = batches.distinct((obs, action))
         obs, action = batches.take((obs, action), first)
         _, inputs, condition = self.codec.read(obs, action)
-        branches = WeightedBranches(len(inputs), 32, torch.Generator().manual_seed(int(rng.integers(1 << 62))))
+        branches = WithoutReplacementSampler(len(inputs), 32, torch.Generator().manual_seed(int(rng.integers(1 << 62))))
         rows, choices = self.generator.sample(condition, branches)
         cells, columns = self.codec.decode(take(condition, rows), inputs[rows], choices)
         outcomes = self.codec.layout.write(columns.numpy(), cells.numpy(), obs, torch.arange(len(first))[rows].numpy())

@@ -10,8 +10,8 @@ from worldmodels.nets.generator import DiscreteChoices, EncodedCondition, Genera
 from worldmodels.nets.grid import SiteEncoder
 from worldmodels.nets.layers import FORBIDDEN, ConditionEncoder, Linear, embedding, mlp
 from worldmodels.nets.losses import CriticScore
-from worldmodels.nets.samplers import WeightedBranches
-from worldmodels.nets.signature import Choices, Condition
+from worldmodels.nets.samplers import WithoutReplacementSampler
+from worldmodels.nets.signature import Condition, OutcomeChoices
 
 _BRANCHES_BEFORE_REALS = 3  # each of them is split again by the mixture
 _LOCAL_REACH = 3.0  # standard deviations
@@ -39,12 +39,14 @@ class CriticInputs(NamedTuple):
 
 
 def generate(
-    generator: Generator, rows: tuple[Condition, Choices], rng: torch.Generator, *, branches: int, noisy: bool
+    generator: Generator, rows: tuple[Condition, OutcomeChoices], rng: torch.Generator, *, branches: int, noisy: bool
 ) -> GeneratedOutcomes:
     """Up to `branches` outcomes for each condition in `rows`."""
     encoded, real = generator.encode(rows[0]), rows[1]
     count, device, has_reals = len(encoded.hidden), encoded.hidden.device, generator.mixture is not None
-    sampler = WeightedBranches(count, min(branches, _BRANCHES_BEFORE_REALS) if has_reals else branches, rng, device)
+    sampler = WithoutReplacementSampler(
+        count, min(branches, _BRANCHES_BEFORE_REALS) if has_reals else branches, rng, device
+    )
     with torch.no_grad():
         discrete, _ = generator.sample_discrete(encoded, sampler)
     log_prob, logits, mixture = generator.score_discrete(encoded, discrete)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from worldmodels.nets import losses
 from worldmodels.nets.config import GeneratorConfig
-from worldmodels.nets.grid import MoveHead
+from worldmodels.nets.grid import GridMoveHead
 from worldmodels.nets.layers import FORBIDDEN, ConditionEncoder, Linear, embedding, mlp
 from worldmodels.nets.mixture import Mixture, MixtureHead
 from worldmodels.nets.ordinal import OrdinalLogits
 from worldmodels.nets.samplers import ALL_ROWS, Rows, Sampler
-from worldmodels.nets.signature import Choices, Condition, Signature
+from worldmodels.nets.signature import Condition, OutcomeChoices, Signature
 
 
 class EncodedCondition(NamedTuple):
@@ -49,7 +49,7 @@ class Generator(nn.Module):
         super().__init__()
         self.signature, self.config, width, reals = signature, config, config.width, len(signature.reals)
         self.encoder = ConditionEncoder(signature, width, rng)
-        self.moves = MoveHead(signature.grid, config, rng) if signature.grid else None
+        self.moves = GridMoveHead(signature.grid, config, rng) if signature.grid else None
         self.body = mlp(width, config.depth - 1, rng) if signature.options or reals else nn.Identity()
         self.option_logits, self.option_embeddings = nn.ModuleDict(), nn.ModuleDict()
         for index, (name, options) in enumerate(signature.options.items(), 1):
@@ -80,14 +80,14 @@ class Generator(nn.Module):
         sites = self.moves.windows(condition)
         return EncodedCondition(condition, hidden, sites, self.moves.encoder(sites, hidden))
 
-    def sample(self, condition: Condition, sampler: Sampler) -> tuple[Rows, Choices]:
+    def sample(self, condition: Condition, sampler: Sampler) -> tuple[Rows, OutcomeChoices]:
         """The condition and the choices of each outcome that `sampler` reaches."""
         discrete, mixture = self.sample_discrete(self.encode(condition), sampler)
         if mixture is None:
-            return discrete.rows, Choices(discrete.moves, discrete.picks, discrete.moves[:, :0].float())
+            return discrete.rows, OutcomeChoices(discrete.moves, discrete.picks, discrete.moves[:, :0].float())
         nodes, means, stds, noise = sampler.reals(mixture)
         rows, moves, picks = discrete.take(nodes)
-        return rows, Choices(moves, picks, self.reals(means, stds, noise, picks))
+        return rows, OutcomeChoices(moves, picks, self.reals(means, stds, noise, picks))
 
     def reals(self, means: Tensor, stds: Tensor, noise: Tensor, picks: list[Tensor]) -> Tensor:
         """The real values from independent standard normal noise, with 0 where the option picked is exact."""
@@ -119,7 +119,7 @@ class Generator(nn.Module):
             hidden = self._after_pick(hidden, name, pick)
         return ScoredChoices(log_prob, logits, self._mixture(encoded, discrete.rows, hidden))
 
-    def log_prob(self, condition: Condition, choices: Choices, *, tempered: bool = False) -> Tensor:
+    def log_prob(self, condition: Condition, choices: OutcomeChoices, *, tempered: bool = False) -> Tensor:
         """The log-probability of each row's choices, with its reals in standardised units.
 
         `tempered` gives the form that is trained on, which has the same optimum.
@@ -141,7 +141,7 @@ class Generator(nn.Module):
         features: Tensor = self.body(self.encoder(condition))
         return features
 
-    def mean_reals(self, condition: Condition, choices: Choices) -> Tensor:
+    def mean_reals(self, condition: Condition, choices: OutcomeChoices) -> Tensor:
         """The expected reals, given the discrete choices."""
         discrete = DiscreteChoices(ALL_ROWS, choices.moves.long(), choices.picks)
         mixture = self.score_discrete(self.encode(condition), discrete).mixture

@@ -86,7 +86,7 @@ class SiteEncoder(nn.Module):
         return hidden
 
 
-class MoveHead(nn.Module):
+class GridMoveHead(nn.Module):
     """Visits sites in reading order; each one makes a move or passes, knowing the moves before it."""
 
     new_tokens: Tensor

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from worldmodels.nets.layers import GroupLassoEmbedding, Linear
-from worldmodels.nets.signature import Landings
+from worldmodels.nets.signature import OptionValues
 
 _BUMPS = 3
 
@@ -15,7 +15,7 @@ class OrdinalLogits(nn.Module):
     carry: Tensor
     offset: Tensor
 
-    def __init__(self, landings: Landings, numbers: int, width: int, rng: torch.Generator) -> None:
+    def __init__(self, landings: OptionValues, numbers: int, width: int, rng: torch.Generator) -> None:
         super().__init__()
         self.number = landings.number
         for name in ("carry", "offset"):

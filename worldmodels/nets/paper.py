@@ -33,7 +33,7 @@ class PaperConfig:
         return (pixels.float() - low) / (high - low)
 
 
-class PixelRows(NamedTuple):
+class PixelBatch(NamedTuple):
     obs: Tensor  # [B, frames, channels, height, width], in the data's own dtype
     action: Tensor  # [B, actions]
     target: Tensor  # [B, channels, height, width]: the next observation, or its newest frame
@@ -87,14 +87,14 @@ class PaperGenerator(nn.Module):
             self.middle = nn.Sequential(dense(width + config.noise_size), dense(width))
             self.expand = nn.Sequential(dense(width, size, activate=False), nn.Unflatten(1, config.frame_shape))
 
-    def forward(self, rows: PixelRows, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: PixelBatch, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The next frame from 0 to 1, and the hidden layer that the noise term watches."""
         seen = self.convolve(self.config.scaled(rows.obs).transpose(1, 2))
         hidden = self.middle(torch.cat([self.squeeze(torch.cat([seen, rows.action], dim=1)), noise], dim=1))
         _, height, width = self.config.frame_shape
         return self.expand(hidden)[..., :height, :width].sigmoid(), hidden
 
-    def generate(self, rows: PixelRows, rng: torch.Generator, *, noisy: bool) -> GeneratedOutcomes:
+    def generate(self, rows: PixelBatch, rng: torch.Generator, *, noisy: bool) -> GeneratedOutcomes:
         config = self.config
         noise = torch.randn(len(rows.obs), config.noise_size, generator=rng).to(rows.obs.device) * noisy
         watched = noisy and config.noise_weight > 0 and torch.is_grad_enabled()
@@ -118,7 +118,7 @@ class PaperCritic(nn.Module):
             self.joint = nn.Sequential(dense(2 * width))
         self.joint.append(dense(width, 1, activate=False))
 
-    def forward(self, inputs: PixelRows, rows: Tensor) -> CriticScore:
+    def forward(self, inputs: PixelBatch, rows: Tensor) -> CriticScore:
         obs, action = self.config.scaled(inputs.obs[rows]), inputs.action[rows]
 
         def score(points: Tensor) -> Tensor:

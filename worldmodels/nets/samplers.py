@@ -28,7 +28,7 @@ class Sampler(Protocol):
         return ALL_ROWS, mixture.overall_mean, (zeros := torch.zeros_like(mixture.linear)), zeros
 
 
-class SharedDraws(Sampler):
+class DeduplicatingSampler(Sampler):
     """Random draws. Those that have chosen alike so far share a node, so repeated inputs cost one network pass."""
 
     def __init__(self, node_of_draw: np.ndarray, rng: np.random.Generator) -> None:
@@ -57,7 +57,7 @@ class SharedDraws(Sampler):
         return picked
 
 
-class GivenNoise(Sampler):
+class FixedNoiseSampler(Sampler):
     """One draw a row, as a pure function of standard exponential and standard normal noise, [rows, enough]."""
 
     def __init__(self, exponential: Tensor, normal: Tensor) -> None:
@@ -104,7 +104,7 @@ class Greedy(Sampler):
         return self.inner.pick(torch.where(best, 0.0, -math.inf))
 
 
-class WeightedBranches(Sampler):
+class WithoutReplacementSampler(Sampler):
     """Up to `limit` distinct outcomes a row, with weights [rows, branches] that keep every expectation unbiased."""
 
     def __init__(self, rows: int, limit: int, rng: torch.Generator, device: torch.device | None = None) -> None:

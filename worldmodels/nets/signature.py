@@ -16,7 +16,7 @@ class Condition(NamedTuple):
     allowed: list[Tensor]  # one [B, options] mask for each column that has a choice; none if all are allowed
 
 
-class Choices(NamedTuple):
+class OutcomeChoices(NamedTuple):
     """What happens in one step."""
 
     moves: Tensor  # [B, S]: the move made at each site, or 0
@@ -36,7 +36,7 @@ class GridSignature(NamedTuple):
         return int(self.edits[:, 0].max(initial=0)) + 1
 
 
-class Landings(NamedTuple):
+class OptionValues(NamedTuple):
     """Where each option of an ordered column leads, in standard units: offset + carry * numbers[number]."""
 
     number: int
@@ -54,4 +54,4 @@ class Signature(NamedTuple):
     grid: GridSignature | None
     options: dict[str, np.ndarray]  # for each column that has a choice, which of its options take a real value
     reals: list[str]
-    ordered: dict[str, Landings]  # those among `options` that are counts and not ids
+    ordered: dict[str, OptionValues]  # those among `options` that are counts and not ids

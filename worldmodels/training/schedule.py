@@ -25,11 +25,11 @@ class Budget(NamedTuple):
 
 @dataclass
 class Schedule:
-    """A run is planned for the cap. A plateau only hurries the rest of that plan, so the rate still ends at 0."""
+    """Early stopping. The learning rate's decay is planned for the cap, and a plateau shortens what is left of it."""
 
     least: int
     most: int
-    plateau: int  # the step from which the plan is hurried
+    plateau: int  # the step from which the decay is shortened
     end: int
     step: int = 0
     improved: int = 0  # the step of the last clear gain

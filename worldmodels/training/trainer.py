@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 from tqdm.auto import tqdm
 
-from worldmodels.training.checkpoints import Job, TrainerState
 from worldmodels.training.examples import Examples, to_device
+from worldmodels.training.job import Job, TrainerState
 from worldmodels.training.optimiser import Optimiser
 from worldmodels.training.schedule import Budget, Schedule
 from worldmodels.training.selection import Selection

@@ -149,7 +149,7 @@ class Table:
         else:
             self._open_csv(layout)
 
-    def _open_csv(self, layout: table_text.Layout) -> None:
+    def _open_csv(self, layout: table_text.ObservationLayout) -> None:
         if not any(layout.header):
             raise EmptyTable(f"{self.name} is empty. Check that the log was written.")
         # A spare column catches surplus cells, and only a cell that the row lacks is NULL.

@@ -14,7 +14,7 @@ _MOST_TITLE_ROWS = 500
 _SEPARATORS = (",", ";", "\t", "|", " ")
 
 
-class Layout(NamedTuple):
+class ObservationLayout(NamedTuple):
     header: list[str]  # empty for an empty file
     separator: str
 
@@ -34,7 +34,7 @@ def copy_text(file: IO[str], out: IO[str], start: str) -> None:
     shutil.copyfileobj(file, out)
 
 
-def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator: str | None) -> Layout:
+def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator: str | None) -> ObservationLayout:
     """Write the rows below the header, on the lines that they had, so that DuckDB's errors name the right one."""
     top = list(islice(file, _MOST_TITLE_ROWS))
     marks = [separator.replace("\\t", "\t")] if separator else _SEPARATORS
@@ -42,7 +42,7 @@ def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator
     lines = [re.sub(r"^\ufeff?(# +)?", "", line) for line in top]
     headers = [(place, mark, _split(line, mark)) for mark in marks for place, line in enumerate(lines) if line.strip()]
     if not headers:
-        return Layout([], ",")
+        return ObservationLayout([], ",")
     place, mark, header = max(headers, key=lambda found: _rank(found[2], wanted, spaced=found[1] == " "))
     body = top[place + 1 :]
     if top[place].startswith("#") and body and len(_split(body[0], mark)) == 1:  # its header is free text
@@ -50,12 +50,14 @@ def copy_delimited(file: IO[str], out: IO[str], wanted: Sequence[str], separator
     out.write("\n" * (place + 1))
     if mark == " ":
         csv.writer(out, lineterminator="\n").writerows(_aligned(chain(body, file)))
-        return Layout(header, ",")
+        return ObservationLayout(header, ",")
     copy_text(file, out, "".join(body))
-    return Layout(header, mark)
+    return ObservationLayout(header, mark)
 
 
-def copy_workbook(path: Path, out: IO[str], wanted: Sequence[str], sheet: str | None, decimal: str | None) -> Layout:
+def copy_workbook(
+    path: Path, out: IO[str], wanted: Sequence[str], sheet: str | None, decimal: str | None
+) -> ObservationLayout:
     """Write the rows of the one sheet that has the wanted columns."""
     try:
         from python_calamine import CalamineError, CalamineWorkbook
@@ -78,12 +80,12 @@ def copy_workbook(path: Path, out: IO[str], wanted: Sequence[str], sheet: str | 
         for place, row in enumerate(rows[:_MOST_TITLE_ROWS])
     ]
     if not headers:
-        return Layout([], ",")
+        return ObservationLayout([], ",")
     name, place, header = max(headers, key=lambda found: _rank(found[2], wanted))
     if len(fitting := sorted({found[0] for found in headers if {*map(bare, wanted)} <= {*map(bare, found[2])}})) > 1:
         raise ValueError(f"The sheets {fitting} of {path} all have these columns. Choose one with sheet= (--sheet).")
     csv.writer(out, lineterminator="\n").writerows(map(text, row) for row in sheets[name][place + 1 :])
-    return Layout(header, ",")
+    return ObservationLayout(header, ",")
 
 
 def _rank(cells: list[str], wanted: Sequence[str], *, spaced: bool = False) -> tuple[int, float]:

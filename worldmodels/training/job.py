@@ -31,7 +31,7 @@ class TrainerState:
 
 @dataclass
 class Job:
-    """One fit. Its runs are named, such as "payoff", and each leaves its state in `states`."""
+    """One fit. Its runs are named, such as "sgan 1", and each leaves its state in `states`."""
 
     seed: int
     device: torch.device
@@ -53,7 +53,7 @@ class Job:
                 )
             self.seed, self.states = saved["seed"], saved["states"]
 
-    def generator(self, name: str) -> torch.Generator:
+    def rng(self, name: str) -> torch.Generator:
         """A stream for one purpose, which does not depend on how far any other has got."""
         seeds = np.random.SeedSequence([self.seed, zlib.crc32(name.encode())])
         return torch.Generator().manual_seed(int(seeds.generate_state(1)[0]))

@@ -17,15 +17,16 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.model.masks import ActionMasks, MaskInputs, mask_logits
 from worldmodels.nets.layers import Linear
 from worldmodels.nets.weights import load_weights, weights_of
-from worldmodels.training.checkpoints import Job
 from worldmodels.training.examples import Examples
+from worldmodels.training.job import Job
 from worldmodels.training.optimiser import MOMENTUM, Optimiser
 from worldmodels.training.schedule import Budget
 from worldmodels.training.torch_state import standard_torch
 from worldmodels.training.trainer import train
 
 _NAME, _WIDTH, _FILTERS, _RATE = "action masks", 64, 32, 2e-2
-_LASSO = 0.1  # over the root of the rows: a rule hangs on few inputs, and others only help to learn the data by heart
+# An L1 weight, divided by sqrt(rows). A rule hangs on few inputs, and others only help to learn the data by heart.
+_LASSO = 0.1
 _FEW_VALUES, _MOST_SIDE, _CELLS_A_BATCH = 16, 32, 8192
 _KEPT_BYTES, _TRAINING_BYTES, _MOST_ROWS = 1 << 20, 64 << 20, 200_000
 _ENOUGH_TO_HOLD_OUT, _MARGIN = 200, 0.01
@@ -143,7 +144,7 @@ def _same_places(first: MaskInputs, second: MaskInputs) -> bool:
 def _train(
     inputs: MaskInputs, obs: Batch, share: np.ndarray, start: dict[str, np.ndarray] | None, steps: int | None, job: Job
 ) -> dict[str, np.ndarray]:
-    rng, rows = job.generator(_NAME), len(share)
+    rng, rows = job.rng(_NAME), len(share)
     network = _network(inputs, share, rng)
     if start is not None:
         load_weights(network, start)

@@ -1,10 +1,10 @@
-"""The exact steps and values that a column takes, found from the data."""
+"""A column's atoms: the exact steps and values that carry probability of their own, found from the data."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from worldmodels.codecs.domain import FEW_VALUES, Domain
+from worldmodels.codecs.domain import FEW_VALUES, ColumnDomain
 
 MAX_OPTIONS = 4096  # for a column whose space says that it is categorical
 _MOST_STEPS, _WIDE = 32, 1000
@@ -14,40 +14,42 @@ _STANDS_OUT, _NEIGHBOURS = 4, 8  # how many times as often as its neighbours a v
 _NONE = np.empty(0)
 
 
-class Exact(NamedTuple):
+class Atoms(NamedTuple):
     steps: np.ndarray
     values: np.ndarray
     complete: bool  # whether they account for every step, so that the column needs no real value
 
 
-def find_exact(now: np.ndarray | None, after: np.ndarray, domain: Domain, inputs: np.ndarray) -> Exact:
+def find_atoms(now: np.ndarray | None, after: np.ndarray, domain: ColumnDomain, inputs: np.ndarray) -> Atoms:
     """`now` is None for a column with no earlier value, such as the reward."""
     if domain.latent:
-        return Exact(_NONE, np.zeros(int((after == 0).any())), False)
+        return Atoms(_NONE, np.zeros(int((after == 0).any())), False)
     moved = np.ones(len(after), bool) if now is None else now != after
     values, whole = np.unique(after[moved]), (after == np.rint(after)).all()
     if whole and now is not None and (now == np.rint(now)).all():
         limit = MAX_OPTIONS if domain.nominal else FEW_VALUES
-        if (cover := _cover(now, after, limit, 0 if domain.nominal and are_ids(after) else _MOST_STEPS)) is not None:
+        if (
+            cover := _cover(now, after, limit, 0 if domain.nominal and are_sparse_ids(after) else _MOST_STEPS)
+        ) is not None:
             # Staying is then one option, likely from the start, and not a rule to be learned for each value.
             sticky = moved.mean() < _STICKY and 0 not in cover[0]
-            return Exact(np.r_[np.zeros(int(sticky)), cover[0]], cover[1], True)
+            return Atoms(np.r_[np.zeros(int(sticky)), cover[0]], cover[1], True)
         if domain.nominal:
             raise ValueError(
                 f"A discrete observation takes over {MAX_OPTIONS:,} values with no pattern of steps, too many for a "
                 "network to choose among. Fit 'tabular', or split it into a MultiDiscrete of its parts."
             )
     elif len(values) <= (FEW_VALUES if whole else min(FEW_VALUES, max(2, moved.sum() / 4))):
-        return Exact(np.zeros(int(not moved.all())), values, True)
+        return Atoms(np.zeros(int(not moved.all())), values, True)
     return _atoms(~moved, after, domain, inputs)
 
 
-def are_ids(values: np.ndarray) -> bool:
+def are_sparse_ids(values: np.ndarray) -> bool:
     """Whether whole numbers are scattered over a wide range, so that a step from one would land on none."""
     return bool(np.ptp(values) > max(_WIDE, 2 * len(np.unique(values))))
 
 
-def _atoms(stayed: np.ndarray, after: np.ndarray, domain: Domain, inputs: np.ndarray) -> Exact:
+def _atoms(stayed: np.ndarray, after: np.ndarray, domain: ColumnDomain, inputs: np.ndarray) -> Atoms:
     """Values that recur exactly (a bound, a rest, a crash penalty) must come back exactly, however rare they are."""
     often = max(_LEAST_COUNT, _OFTEN * len(after))
     values, counts = np.unique(after, return_counts=True)
@@ -65,7 +67,7 @@ def _atoms(stayed: np.ndarray, after: np.ndarray, domain: Domain, inputs: np.nda
             ):
                 atoms.append(values[place])
     # Being held at such a value is no sign that the column can stand still anywhere else.
-    return Exact(np.zeros(int((stayed & ~np.isin(after, atoms)).sum() >= often)), np.sort(atoms), False)
+    return Atoms(np.zeros(int((stayed & ~np.isin(after, atoms)).sum() >= often)), np.sort(atoms), False)
 
 
 def _cover(now: np.ndarray, after: np.ndarray, limit: int, most_steps: int) -> tuple[np.ndarray, np.ndarray] | None:

@@ -17,7 +17,7 @@ _LEAST_ENDS, _CHANCE = 8, 1e-3
 
 @stored("end limits")
 @dataclass(frozen=True, eq=False)
-class EndLimits:
+class TerminationBounds:
     low: np.ndarray
     high: np.ndarray
 
