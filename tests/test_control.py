@@ -108,6 +108,11 @@ def test_dyna_goes_on_after_an_interruption_with_no_step_lost(tmp_path):
     assert_same(rows_of(data[:25]), rows_of(kept))
 
 
+def test_dyna_says_when_its_data_never_reached_a_goal():
+    with pytest.warns(UserWarning, match="every real step paid the same"):
+        wm.dyna(PPO, "MountainCar-v0", real_steps=1, imagined_steps=1, model_options={"steps": 2}, progress=False)
+
+
 def test_dyna_checks_its_request_before_it_spends_a_step():
     env = Counter()
     for algorithm, options, message in ((SAC, {}, "needs Box actions"), (PPO, {"model": "gan"}, "Unknown model")):

@@ -1,6 +1,7 @@
 """Dyna with unmodified Stable-Baselines3 agents: collect, fit, train in the model, and repeat."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import require_same_spaces
 from worldmodels.data.time_limits import time_limit_of
 from worldmodels.data.transitions import Transitions
+from worldmodels.evaluation.diagnosis import AIMLESS, ModelWarning, gross_faults, is_aimless, self_check
 from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT, imagine
 from worldmodels.fitting import check_family, refit
 from worldmodels.model.experience import value_range
@@ -107,6 +109,8 @@ def dyna(
             error.partial = log.data  # type: ignore[union-attr]
             error.add_note(f"All {len(log):,} real steps are in this exception's `partial`; go on with dyna(data=...).")
             raise
+    for text in [AIMLESS] * is_aimless(result.model) + gross_faults(self_check(result.model, np.random.default_rng(0))):
+        warnings.warn(f"This agent is not to be trusted: {text}.", ModelWarning, stacklevel=2)
     return result
 
 

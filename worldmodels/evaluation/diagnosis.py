@@ -12,6 +12,10 @@ FAILED, FAILED_BADLY = 0.6, 0.7  # a classifier's AUC
 _PAST_MATTERS = 0.05  # what seeing the past adds to that
 _FEW = 30  # fewer events than this are too few to learn from
 STILLNESS = "the model predicts no better than 'nothing changes'"
+AIMLESS = (
+    "every real step paid the same and none ended an episode, so the model shows no action to be better than another; "
+    "add data that reaches the goal, or shape the reward"
+)
 
 
 class ModelWarning(UserWarning):
@@ -26,6 +30,11 @@ def self_check(model: WorldModel, rng: np.random.Generator) -> StepTest | None:
 
 def gross_faults(test: StepTest | None) -> list[str]:
     return step_warnings(test, FAILED_BADLY) + [STILLNESS] * bool(test and test.relative_error > 1.05)
+
+
+def is_aimless(model: WorldModel) -> bool:
+    experience = model.experience
+    return experience.lowest_reward == experience.highest_reward and not experience.terminations
 
 
 def step_warnings(test: StepTest | None, level: float) -> list[str]:
@@ -56,6 +65,8 @@ def data_warnings(model: WorldModel) -> list[str]:
             warnings.append(f"only {count} {what}{'s' * (count > 1)} in the training data")
     if experience.lowest_reward == experience.highest_reward == 0:
         warnings.append("no rewarded steps in the training data; collect with a better policy, or use with_task")
+    elif is_aimless(model):
+        warnings.append(AIMLESS)
     if isinstance(space, gym.spaces.Discrete):
         labels = next((model.description.labels.get(name) for name in model.description.action_names), None)
         for index in np.flatnonzero(experience.action_counts < _FEW)[:10].tolist():
