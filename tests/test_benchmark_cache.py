@@ -2,6 +2,7 @@ import itertools
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from worldmodels.benchmarks import runner
@@ -51,3 +52,9 @@ def test_read_only_results_are_shown_but_not_added_to(run, tmp_path):
         run(1)
     (tmp_path / "results.json").chmod(0o644)
     assert run(1) == [2]
+
+
+def test_numpys_numbers_are_kept_as_plain_ones(tmp_path):
+    job = runner.Job(lambda: {"error of the mean": np.float32(0.5), "curve": np.arange(2)}, {})
+    (result,) = runner.run_jobs([job], tmp_path / "results.json", progress=False)
+    assert (type(result["error of the mean"]), result["curve"]) == (float, [0, 1])

@@ -134,7 +134,8 @@ def _attempts(jobs: Sequence[Job], workers: int) -> Iterator[Result]:
 def _attempt(job: Job) -> Result:
     try:
         with standard_torch():
-            return {"settings": job.settings, **job.function(**job.settings)}
+            result = {"settings": job.settings, **job.function(**job.settings)}
+        return dict(json.loads(json.dumps(result, default=lambda value: value.tolist())))  # NumPy's numbers as Python's
     except Exception as error:  # a failed run is a result, and must not cost the others
         return {"settings": job.settings, "error": f"{type(error).__name__}: {error}"}
 
