@@ -1,5 +1,7 @@
 """What the codec finds in a column, and that draws keep to it even before a network has learned much."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -60,6 +62,21 @@ def test_no_draw_has_the_wrong_sign_or_falls_between_two_modes(family):
     assert (outcome.next_obs[:, :3] * [1, -1, 1] >= 0).all()
     for drawn in (outcome.next_obs[:, 3], outcome.reward):
         assert ((np.abs(drawn - 3) < 8) | (np.abs(drawn + 900) < 120)).all()
+
+
+def test_a_mode_keeps_its_sign_beside_one_of_the_other_sign():
+    reward = np.where(rng().random(N) < 0.01, rng(1).normal(-9000, 400, N), rng(2).uniform(0, 20, N))
+    data = series(rng(3).normal(size=N + 1), reward=reward)
+    drawn = redrawn(fit(data, "density", steps=5), data).reward
+    assert ((drawn >= 0) | (drawn < -6000)).all()
+
+
+def test_a_stock_that_spans_thousands_stays_known_and_inside_its_bounds():
+    stock = list(itertools.accumulate(rng().integers(-150, 151, N), lambda level, flow: np.clip(level + flow, 0, 3000)))
+    model = fit(series(stock), "density", steps=200)
+    imagined = wm.collect(wm.LearnedTransitionVectorEnv(model, 8), 8000, seed=0)
+    assert not imagined.terminated.any()
+    assert 0 <= imagined.next_obs.min() < imagined.next_obs.max() <= 3000
 
 
 def test_a_position_that_kept_its_sign_by_chance_may_cross_zero():

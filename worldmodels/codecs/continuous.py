@@ -77,8 +77,11 @@ def periodic_option(now: np.ndarray, after: np.ndarray, period: float) -> Column
 
 def _option(carry: float, knee: float, residuals: np.ndarray, *, limited: bool) -> ColumnOption:
     margin = _MARGIN * np.ptp(residuals) if limited else np.inf
-    limits = residuals.min() - margin, residuals.max() + margin
-    return ColumnOption(carry, residuals.mean(), float(spread(residuals)), knee, *limits)
+    least, most = residuals.min() - margin, residuals.max() + margin
+    if limited and not carry:  # a mode keeps its sign, also where another mode has the other one
+        least = max(least, 0.0) if residuals.min() >= 0 else least
+        most = min(most, 0.0) if residuals.max() <= 0 else most
+    return ColumnOption(carry, residuals.mean(), float(spread(residuals)), knee, least, most)
 
 
 def _best_scale(

@@ -13,7 +13,7 @@ B = TypeVar("B")
 
 def map_leaves(function: Callable[..., Any], *batches: Batch) -> Batch:
     """Apply `function` to the matching arrays of batches that share a structure."""
-    return optree.tree_map(function, *batches)
+    return optree.tree_map(function, *batches, is_leaf=lambda node: isinstance(node, list))  # a list holds rows
 
 
 def leaves(batch: Batch) -> list[np.ndarray]:
