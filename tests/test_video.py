@@ -2,6 +2,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import assert_same, check_both, fit, rng
 from PIL import Image
 
@@ -187,9 +188,10 @@ def test_ctrl_c_in_the_autoencoder_keeps_its_steps(footage, monkeypatch, tmp_pat
     data, taken, original = wm.read_video(footage, size=24)[:200], [], Autoencoder.decode_rest
 
     def counted(network, latents):
-        taken.append(network.background.clone())
-        if len(taken) == 6:
-            raise KeyboardInterrupt
+        if torch.is_grad_enabled():  # a training step, and not a check of the score
+            taken.append(network.background.clone())
+            if len(taken) == 6:
+                raise KeyboardInterrupt
         return original(network, latents)
 
     monkeypatch.setattr(Autoencoder, "decode_rest", counted)
