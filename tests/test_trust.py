@@ -83,6 +83,12 @@ def test_less_data_gives_a_wider_interval():
     assert wide.high - wide.low > 2 * (narrow.high - narrow.low)
 
 
+def test_a_reward_too_rare_to_show_in_the_rollouts_is_still_inside_the_interval(lake):
+    estimates = [wm.estimate_return(None, lake, episodes=20, seed=seed) for seed in range(4)]
+    assert min(estimate.mean for estimate in estimates) == 0
+    assert all(estimate.low < 0.014 < estimate.high for estimate in estimates)
+
+
 def test_a_policy_far_from_the_data_is_warned_of(pole):
     estimate = wm.estimate_return(balance, pole, episodes=10)
     assert "collect some episodes with this policy" in estimate.warnings[0]

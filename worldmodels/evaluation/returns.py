@@ -22,7 +22,7 @@ from worldmodels.training.torch_state import standard_torch
 DEFAULT_TIME_LIMIT = 1000  # for envs that have none, where a poor policy would never stop
 _MEMBERS, _SAMPLED_STEPS = 6, 4000
 _MATERIAL = 0.1  # the share of episodes or steps from which a doubt is worth a warning
-_NEARLY_EXACT = 0.02  # of the error of "nothing changes"
+_NEARLY_EXACT, _SUMMED_ERROR = 0.02, 0.5  # in a step and over an episode, in errors of "nothing changes"
 _COLLECT = "collect some episodes with this policy, and fit again"
 
 
@@ -100,11 +100,15 @@ def estimate_return(
     logged = max(model.experience.episodes, model.experience.transitions / played.lengths.mean())
     variance = returns.var(ddof=1) * (1 / episodes + 1 / logged) + disagreement
     mean, margin = float(returns.mean()), float(stats.t.ppf(0.975, episodes - 1) * np.sqrt(variance))
+    # The rule of three: an outcome with a chance of 3 / episodes may have gone unseen, and left no variance to show it.
+    at_stake = max(abs(mean), model.experience.highest_reward - model.experience.lowest_reward)
+    margin = float(np.hypot(margin, 3 / episodes * at_stake))
     unknown = float(played.unknown.sum() / played.lengths.sum())
     check = self_check(model, rng)
     warnings = gross_faults(check) + _policy_warnings(model, played)
     # Counts can be checked pair by pair, and a nearly exact model has no errors for a policy to feed on.
-    is_inexact = check is not None and check.relative_error > _NEARLY_EXACT and model.dynamics.outcomes() is None
+    tolerance = min(_NEARLY_EXACT, _SUMMED_ERROR / played.lengths.mean())
+    is_inexact = check is not None and check.relative_error > tolerance and model.dynamics.outcomes() is None
     if is_inexact and model.reward_fn is None and mean > (model.experience.good_return or 0.0) + 1e-6 * abs(mean):
         warnings.append(
             f"the imagined return is above that of 95% of the logged episodes, which cannot vouch for it; {_COLLECT}"
