@@ -13,7 +13,7 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 
 import worldmodels as wm
-from worldmodels.families import masks as mask_fitting
+from worldmodels.families import mask_fit
 
 
 class Shop(gym.Env):
@@ -75,7 +75,7 @@ def test_masks_generalise_to_new_numbers_and_stay_exact_on_old_ones(monkeypatch,
     def rule(obs):
         return np.c_[obs[:, 0] > 1300, np.hypot(obs[:, 1], obs[:, 2]) < 0.8, obs[:, 0] <= 1300]
 
-    monkeypatch.setattr(mask_fitting, "_KEPT_BYTES", 1000)
+    monkeypatch.setattr(mask_fit, "_KEPT_BYTES", 1000)
     old, new = rng().uniform([1000, -1, -1], [2000, 1, 1], (2, 3000, 3))
     fit(still(old, rule(old)), "deterministic", steps=300).save(tmp_path / "model")
     model = wm.load_model(tmp_path / "model")

@@ -9,7 +9,6 @@ import torch
 from helpers import assert_same, fit, rng
 
 import worldmodels as wm
-from worldmodels.training import checkpoints
 from worldmodels.training.optimiser import Optimiser
 from worldmodels.training.schedule import Budget, Schedule
 
@@ -71,7 +70,7 @@ def test_pure_noise_stops_well_before_the_cap(monkeypatch):
 @pytest.mark.parametrize(("family", "stop_at"), [("density", 15), ("density", 45), ("sgan", 60)])
 def test_after_a_kill_the_same_call_ends_with_the_same_model(data, family, stop_at, tmp_path, monkeypatch):
     whole, path = fit(data, family, steps=30), tmp_path / "checkpoint"
-    monkeypatch.setattr(checkpoints, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr("worldmodels.training.job._SECONDS_BETWEEN_SAVES", 0)
     with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
         count_steps(patch, stop_at)
         fit(data, family, steps=30, checkpoint=path)
