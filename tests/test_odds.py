@@ -5,6 +5,7 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import fit, rng
 from test_codecs import encode, through
 
@@ -111,6 +112,17 @@ def test_an_end_at_a_fixed_time_needs_no_training():
         wm.compare(None, model.with_task(unknown="flag"), operations.deadline(100, 0.0), episodes=20).imagined_length
         == 100
     )
+
+
+def test_a_clock_that_drifts_by_rounding_keeps_its_tokens():
+    clock = (np.arange(N) % 60 / 60).astype(np.float32)
+    inputs = encode(series(clock)).inputs
+    exact, drifted, between = (
+        inputs.tokens(torch.from_numpy(clock[:60, None].astype(float) + shift))[0] for shift in (0, 3e-7, 0.008)
+    )
+    assert exact.equal(drifted)
+    assert exact.all()
+    assert not between.any()
 
 
 def test_the_reward_agrees_with_the_stock_that_was_drawn():

@@ -10,6 +10,15 @@ _SAMPLE = 50_000
 
 
 @torch.no_grad()
+def start_at_shares(generator: Generator, examples: Examples) -> None:
+    """Start each option at its share of the data, so that a rare one is rare however soon training stops."""
+    for name, pick in zip(generator.signature.options, examples.rows[1].picks, strict=True):
+        if name not in generator.signature.ordered:
+            bias = generator.get_parameter(f"option_logits.{name}.bias")
+            bias[:] = (pick.bincount(minlength=len(bias)) + 0.5).log()
+
+
+@torch.no_grad()
 def start_simple(generator: Generator, examples: Examples) -> None:
     """Start each option at its share of the data, and fix the linear part of the reals by least squares.
 
@@ -29,7 +38,5 @@ def start_simple(generator: Generator, examples: Examples) -> None:
     for _ in range(0 if present.all() else 10):  # where an exact option took a real's place, let the fit stand in
         slopes = solver @ torch.where(present, errors, inputs @ slopes)
     linear.weight += slopes[:-1].T
-    for name, pick in zip(generator.signature.options, choices.picks, strict=True):
-        if not is_continued and name not in generator.signature.ordered:
-            bias = generator.get_parameter(f"option_logits.{name}.bias")
-            bias[:] = (pick.bincount(minlength=len(bias)) + 0.5).log()
+    if not is_continued:
+        start_at_shares(generator, examples)

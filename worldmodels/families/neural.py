@@ -15,7 +15,7 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.families import paper
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.families.examples import parse, pixel_examples, training_data
-from worldmodels.families.linear_start import start_simple
+from worldmodels.families.linear_start import start_at_shares, start_simple
 from worldmodels.families.objectives import Likelihood
 from worldmodels.model.enumerated import few_states
 from worldmodels.model.neural import Architecture, Networks, NeuralDynamics
@@ -86,6 +86,8 @@ class NeuralFamily(Family):
                 inherit_weights(new, old)
 
         prepared = training_data(data, source, steps, codec)
+        if not kept:
+            start_at_shares(networks.payoff, prepared.payoffs)
         if networks.payoff.has_choices:
             _train_payoff(networks.payoff, prepared.payoffs, options, job)
         config = architecture.generator

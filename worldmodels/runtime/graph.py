@@ -62,7 +62,7 @@ class Graph(TorchDispatchMode):
 
     def node(self, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
         sources, names = list(map(self.name, inputs)), [f"value{len(self._nodes)}.{index}" for index in range(outputs)]
-        node = onnx.helper.make_node(operator, sources, names, **attributes)
+        node = onnx.helper.make_node(operator, sources, names, name=names[0], **attributes)  # fusions need a name
         names = list(self._nodes.setdefault(repr((operator, sources, attributes)), node).output)
         return names[0] if outputs == 1 else names
 
