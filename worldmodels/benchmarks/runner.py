@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import hashlib
 import json
-import math
 import os
 import platform
 import statistics
@@ -118,7 +117,7 @@ def failures(results: Iterable[Result]) -> str:
 
 
 def _formatted(value: float, form: str | None) -> str:
-    return "never" if value == math.inf else format(value, form or (",.0f" if abs(value) >= 100 else ".3g"))
+    return format(value, form or (",.0f" if abs(value) >= 100 else ".3g"))
 
 
 def _attempts(jobs: Sequence[Job], workers: int) -> Iterator[Result]:
