@@ -6,8 +6,9 @@ import pytest
 from helpers import Counter, fit, rng
 
 import worldmodels as wm
+from worldmodels.drawing import save_figure
 from worldmodels.evaluation.exact_dynamics import exact_dynamics, exact_return
-from worldmodels.evaluation.figures import report_figure, save_figure
+from worldmodels.evaluation.figures import report_figure
 
 
 def lake_table(steps=20_000, **arguments):

@@ -15,6 +15,7 @@ SMALL = {
     "mpc_new_goal": ({"episodes": 2, "fit_steps": 20, "plans": 2, "horizon": 2}, "Spin"),
     "dyna_cartpole": ({"real_steps": 20, "imagined_steps": 1, "fit_steps": 5}, "real_steps=20"),
     "why_randomness_matters": ({"steps": 2000, "fit_steps": 20}, "Planned in the sgan model"),
+    "forecast_and_control": ({"fit_steps": 30, "hours": 2}, "Under MPC"),
     "video_to_env": ({"video": "simulated.mp4", "steps": 5, "autoencoder_steps": 5}, r"Saved passes\.gif"),
 }
 

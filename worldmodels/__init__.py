@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from worldmodels.evaluation.evaluate import evaluate
     from worldmodels.evaluation.returns import estimate_return
     from worldmodels.fitting import fit
+    from worldmodels.model.forecast import Forecast
     from worldmodels.model.world_model import Outcome, WorldModel, load_model
     from worldmodels.simulation.env import LearnedTransitionEnv
     from worldmodels.simulation.sb3 import make_sb3_env
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "MPC",
+    "Forecast",
     "LearnedTransitionEnv",
     "LearnedTransitionVectorEnv",
     "Outcome",
@@ -52,6 +54,7 @@ __all__ = [
 
 # Names load on first use, so that importing the package costs no torch, SB3 or OpenCV.
 _HOMES = {
+    "Forecast": "model.forecast",
     "LearnedTransitionEnv": "simulation.env",
     "LearnedTransitionVectorEnv": "simulation.vector",
     "MPC": "control.mpc",

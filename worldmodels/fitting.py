@@ -4,13 +4,14 @@ import dataclasses
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import joblib
 import numpy as np
 import torch
 
 from worldmodels.data import batches
+from worldmodels.data.given import held_still
 from worldmodels.data.inference import widen
 from worldmodels.data.matching import matched_to
 from worldmodels.data.randomness import spawn_seeds
@@ -21,11 +22,15 @@ from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
 from worldmodels.families.mask_fit import fit_masks
+from worldmodels.memory.fit import fit_memory, obstacle, what_the_past_explains
+from worldmodels.memory.signals import Signals
 from worldmodels.model.experience import Experience
+from worldmodels.model.replay import Replay
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.training.job import Job
 
 _LEAST_TO_SCORE = 200
+_OF_FIT = "init", "memory", "seed"
 
 
 class SmallDataWarning(UserWarning):
@@ -41,6 +46,7 @@ def fit(
     progress: bool = True,
     init: WorldModel | str | Path | None = None,
     checkpoint: str | Path | None = None,
+    memory: bool | Literal["auto"] = "auto",
     **options: Any,
 ) -> WorldModel:
     """Fit a family to `data`: "sgan", "gp-wgan", "deterministic", "tabular" or "density".
@@ -48,6 +54,7 @@ def fit(
     "auto" picks "tabular" or "density" on held-out data, and `WorldModel.reason` says why. `init` continues from
     a model: a table adds the new counts to its own, and a network starts from its weights and learns `data`.
     `options` are the fields of `FitOptions`. On Ctrl-C, the exception carries the model so far as `partial`.
+    The model gets a memory if the past explains its errors on held-out rows; `memory` may say so either way.
     With `checkpoint`, training is kept in that file until it ends, and after a kill the same call goes on from there.
     """
     previous = None if init is None else as_model(init)
@@ -55,21 +62,49 @@ def fit(
     _check_request(data, name, options, previous)
     family, config = check_family(name, options)
     data = _inside_space(_continuing(previous, data) if previous else data)
+    signals = _signals(data, family, config, memory, previous)
     start, path = previous.dynamics if previous else None, None if checkpoint is None else Path(checkpoint)
-    request = name, config, seed, data.obs, data.action, data.next_obs, data.reward, data.terminated, data.episode
+    request = (
+        name,
+        config,
+        memory,
+        data.description.given,
+        seed,
+        data.obs,
+        data.action,
+        data.next_obs,
+        data.reward,
+        data.terminated,
+        data.episode,
+    )
     fingerprint = joblib.hash((request, data.action_mask, getattr(start, "weights", None))) if path else ""
     job, reason = Job(spawn_seeds(seed, 1)[0], _device(device, config), progress, path, fingerprint), ""
+    still, rng = held_still(data), np.random.default_rng(job.seed)
     if family is None:
-        family, reason = choose_family(data, config, job)
-        if progress:
-            print(f"fit chose {family.name!r}: {reason}.", file=sys.stderr)
+        family, reason = (
+            (NETWORK, "only a network has a memory") if memory is True else choose_family(still, config, job)
+        )
     if len(data) < _LEAST_TO_SCORE and not family.accumulates:
         warnings.warn(
             f"{len(data)} transitions are too few to score a model on held-out data, so its odds are unchecked.",
             SmallDataWarning,
             stacklevel=2,
         )
-    dynamics, rng = family.fit(data, config, job, start), np.random.default_rng(job.seed)
+    dynamics, earlier = family.fit(still, config, job, start), previous.memory if previous else None
+    explained = (
+        {}
+        if signals is None or earlier or job.interrupt
+        else what_the_past_explains(data, signals, dynamics, np.random.default_rng(job.seed))
+    )
+    if explained:
+        column, share = max(explained.items(), key=lambda entry: entry[1])
+        because = f"it has a memory, since the past explains {share:.0%} of the error "
+        because += f"in {column or 'the reward'} on held-out steps"
+        reason = because if family.accumulates or not reason else f"{reason}; {because}"
+        if family.accumulates:
+            family, dynamics = NETWORK, NETWORK.fit(still, config, job, None)
+    if progress and reason:
+        print(f"fit chose {family.name!r}: {reason}.", file=sys.stderr)
     experience = Experience.of(data, rng, previous.experience if previous else None)
     if previous and family.accumulates and (table := dynamics.outcomes()):
         experience = experience.added_to(previous.experience, table, data.action_space, rng)
@@ -83,8 +118,13 @@ def fit(
         masks=fit_masks(
             data, job, previous.masks if previous else None, steps=config.steps, keep_all=family.accumulates
         ),
+        replay=Replay.of(data) if data.description.given else None,
         reason=reason,
     )
+    if signals is not None and (explained or earlier or memory is True) and not job.interrupt:
+        if None in explained or (earlier and earlier.filter.model.outputs > len(signals.outputs)):
+            signals = signals.with_reward(data.reward)
+        fitted = dataclasses.replace(fitted, memory=fit_memory(fitted, data, signals, family, config, job, earlier))
     if job.interrupt:
         job.interrupt.partial = fitted  # type: ignore[attr-defined]
         job.interrupt.add_note("The model so far is in this exception's `partial`; continue with fit(data, init=...).")
@@ -111,13 +151,14 @@ def check_family(name: str, options: dict[str, Any]) -> tuple[Family | None, Fit
     """The family, or None for "auto", and its options. An option of None counts as left out."""
     if name not in (*FAMILIES, "auto"):
         raise ValueError(f"Unknown model family {name!r}. Choose one of: auto, {', '.join(FAMILIES)}.")
-    given, recipe = {key: value for key, value in options.items() if value is not None}, options.get("recipe") or "fast"
+    given, recipe = (
+        {key: value for key, value in options.items() if value is not None and key != "memory"},
+        options.get("recipe") or "fast",
+    )
     valid = FAMILIES.get(name, NETWORK).option_names(recipe)
     if unknown := [key for key in given if key not in valid]:
         owner = f"{name!r} with recipe='paper'" if recipe == "paper" else repr(name)
-        raise ValueError(
-            f"Unknown option {unknown[0]!r} for {owner}. Valid options: {', '.join([*valid, 'init', 'seed'])}."
-        )
+        raise ValueError(f"Unknown option {unknown[0]!r} for {owner}. Valid options: {', '.join([*valid, *_OF_FIT])}.")
     return FAMILIES.get(name), FitOptions(**given)
 
 
@@ -133,10 +174,30 @@ def _check_request(data: Transitions, name: str, options: dict[str, Any], previo
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
 
 
+def _signals(
+    data: Transitions, family: Family | None, options: FitOptions, memory: Any, previous: WorldModel | None
+) -> Signals | None:
+    """The data as a filter would read it, unless the model is to have no memory."""
+    if not (isinstance(memory, bool) or memory == "auto"):
+        raise ValueError(f"memory must be 'auto', True or False, got {memory!r}.")
+    if memory is False:
+        return None
+    cause: str | None
+    if (family and family.accumulates) or options.recipe == "paper":
+        signals, cause = None, "a table and the paper's recipe have none; fit 'density' with the default recipe"
+    else:
+        filter_ = previous.memory.filter if previous and previous.memory else None
+        signals = Signals.of(data, (filter_.outputs, filter_.inputs) if filter_ else None)
+        cause = obstacle(signals)
+    if cause and (memory is True or (previous and previous.memory)):
+        raise ValueError(f"This model cannot have a memory: {cause}. Or pass memory=False.")
+    return None if cause else signals
+
+
 def _continuing(previous: WorldModel, data: Transitions) -> Transitions:
     """`data` in the model's terms, with the names and the time limit that it lacks."""
     data, old = matched_to(previous, data, "the data"), previous.description
-    names = "obs_names", "action_names", "labels", "column_names"
+    names = "obs_names", "action_names", "labels", "column_names", "given"
     kept: Any = {name: getattr(data.description, name) or getattr(old, name) for name in names}
     changes: Any = {"time_limit": data.time_limit or previous.time_limit}
     if FAMILIES[previous.family].accumulates:  # the old steps stay, so a short or narrow log must not cut them off

@@ -20,9 +20,9 @@ from worldmodels.data.collect import collect
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals
 from worldmodels.data.time_limits import time_limit_of
+from worldmodels.drawing import MODEL_COLOUR, REAL_COLOUR, save_figure
 from worldmodels.evaluation.compare import real_returns
 from worldmodels.evaluation.exact_dynamics import exact_return
-from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, save_figure
 from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT
 from worldmodels.fitting import fit
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from worldmodels.benchmarks import fidelity
 from worldmodels.benchmarks.runner import Job, failures, grouped, run_jobs, table
 from worldmodels.data import batches
-from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, save_figure
+from worldmodels.drawing import MODEL_COLOUR, REAL_COLOUR, save_figure
 from worldmodels.fitting import fit
 from worldmodels.simulation.pictures import to_rgb
 

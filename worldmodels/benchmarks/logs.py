@@ -51,10 +51,14 @@ READERS: dict[str, Callable[[Path], Transitions]] = {
 }
 
 
-def read(name: str) -> Transitions:
+def data_folder() -> Path:
     if FOLDER_VARIABLE not in os.environ:
         raise FileNotFoundError(f"Set {FOLDER_VARIABLE} to the folder that holds the public logs.")
-    return READERS[name](Path(os.environ[FOLDER_VARIABLE]))
+    return Path(os.environ[FOLDER_VARIABLE])
+
+
+def read(name: str) -> Transitions:
+    return READERS[name](data_folder())
 
 
 def bus_moves(model: WorldModel, data: Transitions, rng: np.random.Generator) -> np.ndarray:

@@ -13,12 +13,13 @@ from worldmodels.benchmarks.scaling import peak_gigabytes
 from worldmodels.benchmarks.tracker import Tracker, Verdict
 from worldmodels.data.readers.video import read_video
 from worldmodels.data.transitions import Transitions
+from worldmodels.drawing import save_figure
 from worldmodels.envs.marble import simulated_footage
 from worldmodels.envs.marble_scene import MarbleScene
-from worldmodels.evaluation.figures import save_figure
 from worldmodels.evaluation.rollouts import save_rollouts
 from worldmodels.fitting import fit
 from worldmodels.model.rollout import Rollout
+from worldmodels.model.state import State
 from worldmodels.model.world_model import WorldModel, load_model
 
 FAMILIES = ("sgan", "density", "gp-wgan", "deterministic")
@@ -64,7 +65,7 @@ def real_passes(data: Transitions) -> list[tuple[np.ndarray, bool]]:
 def imagined_passes(model: WorldModel, starts: np.ndarray, rng: np.random.Generator) -> list[tuple[np.ndarray, bool]]:
     """Each pass's newest frames, and whether the model ended it. A step with no ground in the data is no end."""
     frames, terminated = [[start[..., -1]] for start in starts], np.zeros(len(starts), bool)
-    for turn, outcome in Rollout.starting_at(model, starts, steps=None).run(lambda turn: 0 * turn.rows, rng):
+    for turn, outcome in Rollout.starting_at(model, State(starts), steps=None).run(lambda turn: 0 * turn.rows, rng):
         for row, frame in zip(turn.rows, outcome.next_obs[..., -1].copy(), strict=True):
             frames[row].append(frame)
         terminated[turn.rows] = outcome.terminated & outcome.known

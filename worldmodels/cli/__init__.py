@@ -12,7 +12,7 @@ from types import FrameType
 import click
 
 from worldmodels import __version__
-from worldmodels.cli import benchmark, data, demo, models
+from worldmodels.cli import benchmark, data, demo, forecast, models
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -23,7 +23,7 @@ def worldmodels() -> None:
 
 for _command in (
     *(demo.demo, data.collect, data.import_),
-    *(models.fit, models.evaluate, models.train, models.rollout, benchmark.benchmark),
+    *(models.fit, models.evaluate, forecast.forecast, models.train, models.rollout, benchmark.benchmark),
 ):
     worldmodels.add_command(_command)
 

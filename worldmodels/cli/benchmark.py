@@ -12,7 +12,9 @@ from worldmodels.cli.options import COUNT, PATH
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["fidelity", "figures", "trust", "marble", "control", "logs", "speed"]))
+@click.argument(
+    "name", type=click.Choice(["fidelity", "figures", "trust", "marble", "control", "logs", "plants", "speed"])
+)
 @click.option("--row", "rows", multiple=True, help="Run only these rows; * is a wildcard. May be repeated.")
 @click.option("--family", "families", multiple=True, help="Run only these families. May be repeated.")
 @click.option("--seed", "seeds", type=click.IntRange(min=0), multiple=True, help="Run these seeds. May be repeated.")

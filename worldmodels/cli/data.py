@@ -53,6 +53,7 @@ def collect(
 @click.argument("sources", nargs=-1, required=True, type=PATH)
 @click.option("--obs", multiple=True, help="Table: the state's columns, repeated or joined by commas.")
 @click.option("--action", multiple=True, help="Table: the action's columns.")
+@click.option("--given", multiple=True, help="Table: columns that nobody controls, such as the weather.")
 @click.option("--next-obs", multiple=True, help="Table: the next state's columns; the next row otherwise.")
 @click.option("--reward", help="Table: the reward's column.")
 @click.option("--terminated", help="Table: the column that flags an end by the system itself.")
@@ -78,35 +79,35 @@ def collect(
 @click.option("--threshold", type=click.FloatRange(0, min_open=True), help="Video: the least motion, in grey levels.")
 @options.output("data.wmd")
 @options.force
-def import_(sources: tuple[Path, ...], out: Path, force: bool, **given: Any) -> None:
+def import_(sources: tuple[Path, ...], out: Path, force: bool, **chosen: Any) -> None:
     """Read tables, videos, or a Minari data set.
 
     Tables need --obs, and no step crosses two files. A folder of pictures is a video.
     """
-    given = {name: value for name, value in given.items() if value}
-    options.claim(out, force, *sources, given.get("mask"))
+    chosen = {name: value for name, value in chosen.items() if value}
+    options.claim(out, force, *sources, chosen.get("mask"))
     first = sources[0]
-    is_table = "obs" in given or first.suffix.lower() in _TABLE_SUFFIXES
+    is_table = "obs" in chosen or first.suffix.lower() in _TABLE_SUFFIXES
     is_minari = any((first / name).exists() for name in ("metadata.json", "data/metadata.json")) or (
         not first.exists() and not first.suffix
     )
     kind, allowed = (
-        ("a table", set(given) - _VIDEO_OPTIONS | {"history"}) if is_table
+        ("a table", set(chosen) - _VIDEO_OPTIONS | {"history"}) if is_table
         else ("Minari data", set()) if is_minari
         else ("video", _VIDEO_OPTIONS)
     )  # fmt: skip
-    if stray := sorted(set(given) - allowed):
+    if stray := sorted(set(chosen) - allowed):
         raise click.UsageError(f"--{stray[0].replace('_', '-')} does not apply to {kind}. Leave it out.")
     if kind == "Minari data" and len(sources) > 1:
         raise click.UsageError(f"Only tables and videos can be imported several at once, and {first} is {kind}.")
     if is_table:
-        if "obs" not in given:
+        if "obs" not in chosen:
             raise click.UsageError(f"Name the columns of {first} that hold the state, with --obs.")
-        for name in {"obs", "action", "next_obs", "labels", "missing"} & set(given):
-            given[name] = [part for text in given[name] for part in next(csv.reader([text]))]
-        _save(wm.read_table(sources, **given), out)
+        for name in {"obs", "action", "given", "next_obs", "labels", "missing"} & set(chosen):
+            chosen[name] = [part for text in chosen[name] for part in next(csv.reader([text]))]
+        _save(wm.read_table(sources, **chosen), out)
     else:
-        _save(wm.read_minari(first) if is_minari else wm.read_video(sources, **given), out)
+        _save(wm.read_minari(first) if is_minari else wm.read_video(sources, **chosen), out)
 
 
 def _save(data: "wm.Transitions", out: Path) -> None:

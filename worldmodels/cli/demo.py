@@ -21,8 +21,9 @@ def demo(steps: int, agent_steps: int, seed: int, out: Path, force: bool) -> Non
     """Learn a slippery grid from pictures, train PPO inside the SGAN, and score it in the real env."""
     from tabulate import tabulate
 
+    from worldmodels.drawing import save_figure
     from worldmodels.evaluation.exact_dynamics import exact_return
-    from worldmodels.evaluation.figures import grid_figure, save_figure
+    from worldmodels.evaluation.figures import grid_figure
 
     options.claim(out, force)
     real: Any = gym.make("SGANGrid2D-v0", render_mode="ansi")

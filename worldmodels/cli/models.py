@@ -14,6 +14,7 @@ from worldmodels.cli.options import COUNT, PATH
 @click.argument("data", type=PATH)
 @click.option("--model", "-m", "family", default="auto", help="sgan, gp-wgan, deterministic, tabular, density or auto.")
 @options.pairs("--option", "-O", "settings", help="An option of the family, such as steps=2000; may be repeated.")
+@click.option("--memory/--no-memory", default=None, help="Use the past or not; by default, held-out data decides.")
 @click.option("--init", type=PATH, help="A model to continue from.")
 @click.option(
     "--hold-out",
@@ -30,6 +31,7 @@ def fit(
     family: str,
     settings: dict[str, Any],
     hold_out: float | None,
+    memory: bool | None,
     resume: bool,
     out: Path,
     force: bool,
@@ -37,6 +39,7 @@ def fit(
 ) -> None:
     """Fit a model to a data set."""
     options.claim(out, force, data, common["init"])
+    settings |= {} if memory is None else {"memory": memory}
     transitions, held_out = wm.Transitions.load(data), None
     if hold_out:
         transitions, held_out = transitions.split(hold_out, seed=common["seed"])
@@ -80,10 +83,11 @@ def evaluate(
 
     REFERENCE is a data file or an env id.
     """
-    from worldmodels.evaluation.figures import report_figure, save_figure
+    from worldmodels.drawing import save_figure
+    from worldmodels.evaluation.figures import report_figure
 
     options.claim(plot, force, model, policy, Path(reference))
-    if Path(reference).is_file() or Path(reference).suffix == ".wmd":
+    if _is_data(reference):
         data: Any = wm.Transitions.load(reference)
         report: Any = wm.evaluate(model, data, policy=policy, **common)
     else:
@@ -184,7 +188,7 @@ def train(
 
 @click.command()
 @click.argument("model", type=PATH)
-@click.argument("env_id")
+@click.argument("reference")
 @options.env_args
 @options.policy
 @click.option("--imagined", type=COUNT, default=3, help="Imagined episodes beside the real one.")
@@ -194,7 +198,7 @@ def train(
 @options.force
 def rollout(
     model: Path,
-    env_id: str,
+    reference: str,
     env_args: dict[str, Any],
     policy: Path | None,
     out: Path | None,
@@ -203,15 +207,27 @@ def rollout(
 ) -> None:
     """Draw a real episode beside imagined ones from the same start.
 
+    REFERENCE is an env id, or a data file whose actions are replayed.
     Pictures give rollout.gif, and anything else a plot, rollout.png.
     """
-    from worldmodels.data.collect import is_simulated_footage
-    from worldmodels.evaluation.rollouts import default_suffix, save_rollouts, side_by_side
+    from worldmodels.data.collect import SIMULATED, is_simulated_footage
+    from worldmodels.evaluation.rollouts import beside_the_log, default_suffix, save_rollouts, side_by_side
 
     world = wm.load_model(model)
     out = out or Path("rollout").with_suffix(default_suffix(world))
-    options.claim(out, force, model, policy)
-    with options.make_env(env_id, env_args) as env:
-        episodes = side_by_side(world, env, policy=options.load_policy(policy, world), **common)
-        save_rollouts(episodes, world, out, simulated=is_simulated_footage(env))
+    options.claim(out, force, model, policy, Path(reference))
+    if _is_data(reference):
+        if policy or env_args:
+            raise click.UsageError("--policy and --arg belong to an env, and this reference is data. Leave them out.")
+        data = wm.Transitions.load(reference)
+        episodes, simulated = beside_the_log(world, data, **common), data.description.source == SIMULATED
+    else:
+        with options.make_env(reference, env_args) as env:
+            episodes = side_by_side(world, env, policy=options.load_policy(policy, world), **common)
+            simulated = is_simulated_footage(env)
+    save_rollouts(episodes, world, out, simulated=simulated)
     click.echo(f"Saved {out}")
+
+
+def _is_data(reference: str) -> bool:
+    return Path(reference).is_file() or Path(reference).suffix == ".wmd"

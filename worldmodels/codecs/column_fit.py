@@ -52,9 +52,7 @@ def fit_columns(
         elif previous and index not in previous.formulas.columns:
             columns[index] = _continuing(previous, index, column)
         if not domain.latent[index]:  # a sensor's rounding is part of its noise, and a network's to learn
-            ticks[index] = _ticks(
-                np.r_[inputs[:, index], after[:, index]], 4 * (index in formulas.columns or not have_past)
-            )
+            ticks[index] = _ticks(after[:, index], 4 * (index in formulas.columns or not have_past))
     table = np.array([option for column in columns for option in column.options]).reshape(-1, len(ColumnOption._fields))
     low, high, wraps, ordered = np.array([column[1:] for column in columns], np.float64).reshape(-1, 4).T.copy()
     counts = np.array([len(column.options) for column in columns], np.int64)
@@ -101,6 +99,8 @@ def _bounds(
 def _is_ordered(now: np.ndarray, after: np.ndarray, probe: LinearBaseline) -> bool:
     """Whether the inputs shift a column's outcomes along its scale, and those outcomes lie close together."""
     changes, every = np.unique(after - now), np.ones(len(after), bool)
+    if len(changes) > len(values := np.unique(after)) ** 2:  # the steps start from predictions, which lie on no grid
+        changes = values
     is_dense = np.ptp(changes) < 4 * len(changes) * np.median(np.diff(changes)) if len(changes) > 1 else False
     return is_dense and probe.explained(after, every) > _ORDERED_SHARE
 

@@ -57,7 +57,13 @@ def find_wrap(
     )
     guess = max(float(np.median(jumps)), high - low)
     # A jump to a far mode and back differs from a period by the width of the modes, which the range includes.
-    candidates = (domain.high - domain.low, 2 * math.pi, float(f"{guess:.2g}"), float(f"{guess:.3g}"), guess)
+    candidates = (
+        float(domain.high) - float(domain.low),
+        2 * math.pi,
+        float(f"{guess:.2g}"),
+        float(f"{guess:.3g}"),
+        guess,
+    )
     for period in (each for each in candidates if 1 - 1e-6 <= each / (high - low) < 1.25):
         if noise < 0.12 * period and np.sqrt(np.square(jumps - period).mean()) < 2.5 * noise + 1e-6 * period:
             break

@@ -76,7 +76,7 @@ class GridMoveCodec:
         if not self.single:
             table = np.zeros((self.tiles, self.tiles), np.int16)
             table[self.edits[:, 3], self.edits[:, 4]] = self.edits[:, 0]
-            return table[cells, after]  # type: ignore[no-any-return]
+            return table[cells, after]
         moves = np.zeros(cells.shape, np.int16)
         for row in np.flatnonzero((cells != after).any(axis=1)):
             anchor, move = _whole_move(cells[row], after[row], self.grid[1], self.rarity)

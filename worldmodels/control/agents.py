@@ -18,9 +18,9 @@ from worldmodels.control.settings import N_ENVS, require_suitable, settings_for
 from worldmodels.control.units import ActionUnits, InAgentUnits, measure_observations, reward_units
 from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
-from worldmodels.data.batches import Batch
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.model.rollout import Rollout, StartFunction
+from worldmodels.model.state import State
 from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.sb3 import LearnedVecEnv
 from worldmodels.training.torch_state import standard_torch
@@ -49,7 +49,7 @@ def train_agent(
     # A few starts, none seen twice, are a thin sample of the real ones, and an agent would learn only those.
     counts = model.experience.start_counts
     is_thin = len(counts) < _FEW_STARTS and counts.max() == 1
-    start_fn = branching_from(model.experience.examples[0], model) if is_thin else None
+    start_fn = branching_from(model.logged_states, model) if is_thin else None
     bar = tqdm(total=steps, desc=algorithm.__name__, unit="step", unit_scale=True, disable=not progress, leave=False)
     with bar:
         try:
@@ -59,13 +59,13 @@ def train_agent(
             raise
 
 
-def branching_from(visited: Batch, model: WorldModel) -> StartFunction:
+def branching_from(visited: State, model: WorldModel) -> StartFunction:
     """Starts that are mostly states in `visited`, and otherwise the model's own."""
 
-    def draw(count: int, rng: np.random.Generator) -> Batch:
-        starts = model.sample_starts(count, rng)
+    def draw(count: int, rng: np.random.Generator) -> State:
+        starts = model.start_states(count, rng)
         branching = rng.random(count) >= _TRUE_STARTS
-        batches.put(starts, branching, batches.take(visited, rng.integers(batches.size(visited), size=branching.sum())))
+        starts.put(branching, visited.take(rng.integers(batches.size(visited), size=branching.sum())))
         return starts
 
     return draw

@@ -26,6 +26,7 @@ from worldmodels.evaluation.diagnosis import AIMLESS, ModelWarning, gross_faults
 from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT, imagine
 from worldmodels.fitting import check_family, refit
 from worldmodels.model.experience import value_range
+from worldmodels.model.state import recall
 from worldmodels.model.world_model import WorldModel
 
 
@@ -127,7 +128,7 @@ class _Learner:
     ) -> DynaResult:
         fit_seed, agent_seed, score_seed = spawn_seeds(seed, 3)
         model = refit(data, last.model if last else None, self.family, seed=fit_seed, **self.model_options)
-        visited = branching_from(data.obs, model)
+        visited = branching_from(recall(model, data, np.arange(len(data)), np.random.default_rng(fit_seed)), model)
         length = min(self.rollout_length, model.time_limit or DEFAULT_TIME_LIMIT)
         # A resumed run has a new agent, which makes up for the rounds that it missed.
         steps = self.imagined_steps * (1 if last else min(round_number, 4))

@@ -117,7 +117,7 @@ class _States:
         if len(numbers) > before:
             new = batches.take(obs, found >= before)
             self.obs = batches.concatenate([self.obs, new]) if before else new
-        return found[inverse]  # type: ignore[no-any-return]
+        return found[inverse]
 
 
 def _require_at_most(max_states: int | None, count: int) -> None:

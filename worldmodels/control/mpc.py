@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.control.planner import Planner
+from worldmodels.control.tracking import Tracker
 from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter
 from worldmodels.data.arguments import require_count
@@ -15,6 +16,7 @@ from worldmodels.data.masks import mask_parts, next_legal_actions
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
 from worldmodels.model.rollout import Rollout, Turn
+from worldmodels.model.state import State, advance, given_of
 from worldmodels.model.world_model import WorldModel, as_model
 
 _ELITE_SHARE = 0.1
@@ -26,7 +28,8 @@ class MPC(Planner):
     """At each step, search for the best next `horizon` actions by the cross-entropy method, and take the first.
 
     Each of `plans` candidates is scored by its mean discounted return over `outcomes` draws, and nothing after
-    a termination counts. The planner keeps no state but its own random stream, so one serves any number of envs.
+    a termination counts. In a model with memory, `predict` returns a state to pass back, as a recurrent agent's does.
+    All plans meet the same stretches of the given columns.
     By default a model whose draws barely differ gets 2 outcomes a plan, and any other 16.
     """
 
@@ -50,18 +53,40 @@ class MPC(Planner):
         usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 60
         self.horizon = horizon or min(usual, self.model.time_limit or usual)
         self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
+        self._tracker = Tracker(self.model.memory.filter) if self.model.memory else None
 
     def act(self, obs: Batch, masks: np.ndarray | None = None) -> Batch:
+        return self.act_after(obs, masks, None, None)[0]
+
+    def act_after(self, obs: Batch, masks: np.ndarray | None, state: Any, episode_start: Any) -> tuple[Batch, Any]:
+        if self._tracker is None:
+            return self._search(obs, None, masks), None
+        memory = self._tracker.present(obs, state, episode_start)
+        action = self._search(obs, memory, masks)
+        return action, self._tracker.after(memory, obs, action)
+
+    def _starts(self, obs: Batch, memory: np.ndarray | None) -> State:
+        """A state for each outcome of each plan of each row."""
+        row, _, outcome = np.indices([batches.size(obs), self.plans, self.outcomes]).reshape(3, -1)
+        state = State(batches.take(obs, row), None if memory is None else memory[row, outcome % memory.shape[1]])
+        if self.model.replay is None:
+            return state
+        places = self.model.replay.find(
+            given_of(self.model, obs).repeat(self.outcomes, axis=0), self._rng, vaguely=True
+        )
+        return state._replace(place=places[row * self.outcomes + outcome])
+
+    def _search(self, obs: Batch, memory: np.ndarray | None, masks: np.ndarray | None) -> Batch:
         if masks is None and self.model.masks is not None:
             masks = self.model.masks(obs)
         space: Any = self._actions.space
         count, rows = batches.size(obs), np.arange(batches.size(obs))[:, None]
         is_real = isinstance(space, gym.spaces.Box)
         search = _Gaussian(space, count, self.horizon) if is_real else _Categorical(space, count, self.horizon, masks)
-        elites, tried = search.draw(0, self._rng), []
+        elites, tried, starts = search.draw(0, self._rng), [], self._starts(obs, memory)
         for _ in range(self.rounds):
             plans = np.concatenate([elites, search.draw(self.plans - elites.shape[1], self._rng)], axis=1)
-            returns = self._returns(obs, plans)
+            returns = self._returns(starts, plans)
             elites = plans[rows, np.argsort(-returns, axis=1)[:, : max(1, round(_ELITE_SHARE * self.plans))]]
             search.refit(elites)
             tried.append((plans[:, :, 0], returns))
@@ -73,13 +98,11 @@ class MPC(Planner):
         action = self._actions(planned)
         return action if masks is None else next_legal_actions(self.model.action_space, masks, action)
 
-    def _returns(self, obs: Batch, plans: np.ndarray) -> np.ndarray:
+    def _returns(self, starts: State, plans: np.ndarray) -> np.ndarray:
         """(rows, plans) from plans of shape (rows, plans, horizon, values)."""
         space: Any = self._actions.space
         steps = plans.reshape(-1, self.horizon, *space.shape).astype(space.dtype).repeat(self.outcomes, axis=0)
-        rollout = Rollout.starting_at(
-            self.model, batches.repeat(obs, plans.shape[1] * self.outcomes), steps=self.horizon
-        )
+        rollout = Rollout.starting_at(self.model, starts, steps=self.horizon)
 
         def act(turn: Turn) -> Batch:  # first actions keep to the caller's masks already
             return self._legal(steps[turn.rows, turn.index], turn.masks if turn.index else None)
@@ -87,12 +110,18 @@ class MPC(Planner):
         returns = np.zeros(len(steps))
         for turn, outcome in rollout.run(act, self._rng):
             returns[turn.rows] += self.gamma**turn.index * outcome.reward
-        return returns.reshape(*plans.shape[:2], self.outcomes).mean(axis=2)  # type: ignore[no-any-return]
+        return returns.reshape(*plans.shape[:2], self.outcomes).mean(axis=2)
 
     def _is_noisy(self) -> bool:
         """Whether two draws of a step differ by more than a small part of the step itself."""
-        obs, action, _ = batches.take(self.model.experience.examples, slice(256))
-        first, second = (self.model.with_task(unknown="flag").sample(obs, action, self._rng) for _ in range(2))
+        if self.model.replay is not None:
+            return True
+        model, (obs, action, _) = (
+            self.model.with_task(unknown="flag"),
+            batches.take(self.model.experience.examples, slice(256)),
+        )
+        state = model.logged_states.take(slice(batches.size(obs))) if model.memory else State(obs)
+        obs, (first, second) = state.obs, (advance(model, state, action, self._rng)[0] for _ in range(2))
         start, one, other = map(batches.as_matrix, (obs, first.next_obs, second.next_obs))
         noisy_state = (np.abs(one - other).mean(axis=0) > 0.1 * np.abs(one - start).mean(axis=0)).any()
         return bool(noisy_state or np.abs(first.reward - second.reward).mean() > 0.2 * first.reward.std())

@@ -23,6 +23,10 @@ class Planner(ABC):
     def act(self, obs: Batch, masks: np.ndarray | None = None) -> Batch:
         """An action for each row, among those that `masks` allow, or else the model's own masks."""
 
+    def act_after(self, obs: Batch, masks: np.ndarray | None, state: Any, episode_start: Any) -> tuple[Batch, Any]:
+        """`act`, with the state of a planner that remembers."""
+        return self.act(obs, masks), None
+
     def predict(
         self,
         observation: Any,
@@ -30,9 +34,9 @@ class Planner(ABC):
         episode_start: Any = None,
         deterministic: bool = True,
         action_masks: Any = None,
-    ) -> tuple[Any, None]:
+    ) -> tuple[Any, Any]:
         """The action for one observation, or the actions for a batch, as in SB3. Given masks overrule the model's."""
         obs, is_single = as_obs_batch(self.model.observation_space, observation)
         masks = None if action_masks is None else as_masks(self.model.action_space, action_masks, batches.size(obs))
-        action = self.act(obs, masks)
-        return (single(self.model.action_space, action) if is_single else action), None
+        action, state = self.act_after(obs, masks, state, episode_start)
+        return (single(self.model.action_space, action) if is_single else action), state

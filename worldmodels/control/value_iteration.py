@@ -1,5 +1,6 @@
 """Exact planning in a model that has finitely many states."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,12 @@ class ValueIteration(Planner):
     ) -> None:
         super().__init__(as_model(model), gamma)
         require_count("draws", draws)
+        if self.model.memory or self.model.replay:
+            warnings.warn(
+                "ValueIteration plans from one observation, with given columns held still, so it leaves out some of "
+                "what this model knows. MPC and train_agent use all of it.",
+                stacklevel=2,
+            )
         self._rng = np.random.default_rng(spawn_seeds(seed, 1)[0])
         self._draws, self._max_states = draws, max_states
         self._action_values: dict[bytes, np.ndarray] = {}

@@ -20,6 +20,7 @@ from worldmodels.data.spaces import ARRAY_SPACES, leaf_spaces, mask_space, one_r
 from worldmodels.data.time_limits import episode_ends, time_limit_of, time_limit_shown
 from worldmodels.data.transitions import Description, Transitions
 
+SIMULATED = "simulated footage"
 _TELLING_ENDS = 5
 _ROWS_A_CHECK = 256
 
@@ -86,7 +87,7 @@ class _Recorder:
         leaf_spaces(self.spaces[0])
         leaf_spaces(self.spaces[1], "action")
         self.steps, self.rows, self.checked, self.time_limit = steps, 0, 0, time_limit_of(env)
-        self.source = "simulated footage" if is_simulated_footage(env) else ""
+        self.source = SIMULATED if is_simulated_footage(env) else ""
         self.obs: Batch = create_empty_array(self.spaces[0], steps)
         self.next_obs: Batch = create_empty_array(self.spaces[0], steps)
         self.action: Batch = create_empty_array(self.spaces[1], steps)

@@ -8,7 +8,7 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.data.spaces import leaf_spaces
+from worldmodels.data.names import value_names
 
 
 def to_frame(data: Any, library: str) -> Any:
@@ -34,19 +34,12 @@ def _columns(data: Any) -> Iterator[tuple[str, np.ndarray]]:
         for name, column in zip(names, columns, strict=False):
             yield name, np.array(about.labels[name])[column.astype(np.int64)] if name in about.labels else column
 
-    obs_names = about.obs_names or _value_names(data.observation_space, "obs")
+    obs_names = about.obs_names or value_names(data.observation_space, "obs")
     yield from named(obs_names, data.obs)
-    yield from named(about.action_names if about.obs_names else _value_names(data.action_space, "action"), data.action)
+    yield from named(about.action_names if about.obs_names else value_names(data.action_space, "action"), data.action)
     rest = [("reward", data.reward), *((f"next_{name}", column) for name, column in named(obs_names, data.next_obs))]
     rest += [(name, getattr(data, name)) for name in ("terminated", "truncated", "episode")]
     for name in ("action_mask", "next_action_mask") if data.action_mask is not None else ():
         rest += [(f"{name}[{index}]", column) for index, column in enumerate(getattr(data, name).T)]
     for name, column in rest:
         yield about.column_names.get(name, name), column
-
-
-def _value_names(space: Any, name: str) -> tuple[str, ...]:
-    leaves = leaf_spaces(space, name).items()
-    return tuple(
-        path + (str(list(index)) if index else "") for path, leaf in leaves for index in np.ndindex(leaf.shape)
-    )

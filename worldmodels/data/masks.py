@@ -58,7 +58,7 @@ def chosen(space: Any, values: np.ndarray, action: np.ndarray) -> np.ndarray:
     places = (action - space.start).reshape(len(action), -1).astype(np.int64, copy=False)
     if places.shape[1] > 1:
         places = places + [part.start for part in mask_parts(space)]
-    return values[np.arange(len(action))[:, None], places]  # type: ignore[no-any-return]
+    return values[np.arange(len(action))[:, None], places]
 
 
 def as_masks(space: gym.Space, masks: Any, count: int) -> np.ndarray:

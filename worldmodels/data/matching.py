@@ -25,6 +25,7 @@ def in_terms_of(reference: Any, data: Data) -> Data:
     """
     log: Any = data
     old, wanted = log.description, reference.description
+    _require_same_given(old, wanted)
     if not old.obs_names or _columns(old) != _columns(wanted):
         _require_same_places(old, wanted)
         return data if old.obs_names and wanted.obs_names else _with_actions_of(reference, data)
@@ -43,7 +44,11 @@ def in_terms_of(reference: Any, data: Data) -> Data:
         observation_space=observation_space,
         action_space=action_space,
         description=dataclasses.replace(
-            old, obs_names=wanted.obs_names, action_names=wanted.action_names, labels=labels
+            old,
+            obs_names=wanted.obs_names,
+            action_names=wanted.action_names,
+            labels=labels,
+            given=wanted.given or old.given * (old.obs_names == wanted.obs_names),
         ),
     )
     return matched
@@ -57,11 +62,20 @@ def matched_to(model: Any, data: Data, name: str) -> Data:
             raise ValueError(f"Column {column!r} of {name} holds {unseen[0]!r}, which is new to the model. {_REFIT}")
     remedy = _REFIT if matched is not data else None
     require_same_spaces(model, matched, "the model", name, remedy)
-    return matched  # type: ignore[no-any-return]
+    return matched
 
 
 def _columns(description: Any) -> tuple[Any, ...]:
     return sorted(description.obs_names), sorted(description.action_names), set(description.labels)
+
+
+def _require_same_given(first: Any, second: Any) -> None:
+    """Data with none may go with any: an env does not say which of its columns are given."""
+    ours, theirs = (sorted(about.obs_names[-about.given :]) for about in (first, second))
+    if first.given and second.given and (first.given != second.given or (ours and theirs and ours != theirs)):
+        raise ValueError(
+            f"The given columns differ: {ours or first.given} and {theirs or second.given}. Name the same for both."
+        )
 
 
 def _require_same_places(first: Any, second: Any) -> None:

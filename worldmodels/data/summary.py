@@ -65,7 +65,12 @@ def _columns(data: Any) -> Iterator[tuple[str, ...]]:
     ):
         for index, name in enumerate(names[:_MOST_COLUMNS]):
             columns = [batches.flat(array)[:, index] for array in arrays]
-            yield name, role, *_kind_and_range(columns, about.labels.get(name) if role != "reward" else None)
+            is_given = role == "obs" and index >= len(names) - about.given
+            yield (
+                name,
+                "given" if is_given else role,
+                *_kind_and_range(columns, about.labels.get(name) if role != "reward" else None),
+            )
         if len(names) > _MOST_COLUMNS:
             yield f"and {len(names) - _MOST_COLUMNS:,} more", role, "", ""
 

@@ -13,6 +13,7 @@ import numpy as np
 from worldmodels.data import batches, export, inference, summary
 from worldmodels.data.arrays import link_arrays
 from worldmodels.data.batches import Batch
+from worldmodels.data.given import require_flat, with_given
 from worldmodels.data.interleaving import UNORDERED, count_envs
 from worldmodels.data.matching import in_terms_of
 from worldmodels.data.spaces import as_batch, leaf_spaces, mask_space, require_same_spaces
@@ -38,6 +39,7 @@ class Description:
     source: str = ""  # what a reader kept of its files
     column_names: Mapping[str, str] = field(default_factory=dict)  # a table's names for "reward", "next_x" and so on
     report: tuple[tuple[str, str], ...] = ()  # how the source was read, as (topic, text)
+    given: int = 0  # how many of the observation's last columns the world supplies, whatever the actions
 
     def name_obs(self, obs: Any) -> dict[str, Any]:
         """One observation by column name, with text labels in place of their codes."""
@@ -80,6 +82,7 @@ class Transitions:
     def __post_init__(self) -> None:
         leaf_spaces(self.observation_space)
         leaf_spaces(self.action_space, "action")
+        require_flat(self.observation_space, self.description.given)
         checked = {
             # Real envs do overstep their Box now and then, and those rows are still the truth.
             "obs": as_batch(self.observation_space, self.obs, "obs", bounded=False),
@@ -116,13 +119,32 @@ class Transitions:
         time_limit: int | None = None,
         action_mask: Any = None,
         next_action_mask: Any = None,
+        given: Any = None,
     ) -> Self:
         """Build a data set from arrays with one row a transition. Missing spaces are inferred.
 
         An episode ends at a flag, at a new `episode` id (ids may interleave), and wherever a row's
         `next_obs` is not the next row's `obs`. Without `next_obs`, the episode's next row is used, as in a table.
-        The time limit defaults to the longest episode, and -1 means none.
+        The time limit defaults to the longest episode, and -1 means none. `given` has a row for each row of `obs`, with
+        what the world supplies and nobody controls; its columns are appended to the observation.
         """
+        if given is not None:
+            obs, next_obs, count = with_given(obs, next_obs, given, episode)
+            data = cls.from_arrays(
+                obs=obs,
+                next_obs=next_obs,
+                action=action,
+                reward=reward,
+                terminated=terminated,
+                truncated=truncated,
+                episode=episode,
+                observation_space=observation_space,
+                action_space=action_space,
+                time_limit=time_limit,
+                action_mask=action_mask,
+                next_action_mask=next_action_mask,
+            )
+            return dataclasses.replace(data, description=dataclasses.replace(data.description, given=count))
         if next_obs is None:
             flags = {"terminated": terminated, "truncated": truncated, "episode": episode}
             masks = {"action_mask": action_mask, "next_action_mask": next_action_mask}

@@ -5,6 +5,7 @@ import dataclasses
 import gymnasium as gym
 import numpy as np
 
+from worldmodels.evaluation.free_run import FreeRun
 from worldmodels.evaluation.two_sample import PATH_STEPS, StepTest, TwoSample, compare_steps
 from worldmodels.model.world_model import WorldModel
 
@@ -42,10 +43,10 @@ def step_warnings(test: StepTest | None, level: float) -> list[str]:
         return []
     past, present = test.with_past, test.without_past
     # Hidden state spoils every long rollout, so it takes less to be warned of.
-    if past.exceeds(FAILED) and past.auc > present.auc + _PAST_MATTERS:
+    if not test.remembers and past.exceeds(FAILED) and past.auc > present.auc + _PAST_MATTERS:
         return [
             f"earlier steps foretell the model's errors in {past.giveaways} (a classifier's AUC is {past.auc:.2f}), so "
-            "the observation does not hold the whole state; log what is hidden, or give a history"
+            "the observation does not hold the whole state; log what is hidden, or fit with memory=True"
         ]
     worst = max(past, present, key=lambda each: each.auc)
     return [_told_apart("steps", worst) + "; more data or longer training may help"] if worst.exceeds(level) else []
@@ -55,6 +56,25 @@ def path_warnings(test: TwoSample | None) -> list[str]:
     if test is None or not test.exceeds(FAILED):
         return []
     return [_told_apart(f"{PATH_STEPS}-step paths", test) + "; do not trust long rollouts"]
+
+
+def forecast_warnings(runs: dict[int, FreeRun]) -> list[str]:
+    """Forecasts from nearby steps err alike, so only a wide gap is more than chance."""
+    judged, warnings = {steps: run for steps, run in runs.items() if run.origins >= 100}, []
+    if worse := [
+        steps for steps, run in judged.items() if run.error > 1.5 * run.linear > 0.03 * runs[max(runs)].linear
+    ]:
+        run = runs[worse[-1]]
+        warnings.append(
+            f"a linear model with lags forecasts {worse[-1]} step(s) ahead better, with an error of "
+            f"{run.linear:.3g} against {run.error:.3g}; try memory=True, or more data"
+        )
+    if narrow := [steps for steps, run in judged.items() if run.covered < 0.7 and run.error > 0.1 * run.linear]:
+        warnings.append(
+            f"the 90% band holds only {runs[narrow[0]].covered:.0%} of real values {narrow[0]} step(s) ahead; "
+            "add data like this to the fit"
+        )
+    return warnings
 
 
 def data_warnings(model: WorldModel) -> list[str]:

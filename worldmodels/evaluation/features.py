@@ -19,9 +19,10 @@ class Features:
     def __init__(self, data: Transitions) -> None:
         self.categories: list[list[np.ndarray] | None] = []
         self.scales: list[np.ndarray] = []
+        self.given = data.description.given  # columns that a model is told, and gets no credit for
         arrays = batches.leaves(batches.concatenate([data.obs, data.next_obs]))
         for space, array in zip(leaf_spaces(data.observation_space).values(), arrays, strict=True):
-            flat = batches.flat(array)
+            flat = self._own(array)
             nominal = isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
             values = [np.unique(column) for column in flat.T] if nominal else None
             self.categories.append(values if values and sum(map(len, values)) <= _MOST_CATEGORIES else None)
@@ -32,12 +33,15 @@ class Features:
     def __call__(self, obs: Batch) -> np.ndarray:
         parts = []
         for array, categories, scale in zip(batches.leaves(obs), self.categories, self.scales, strict=True):
-            flat = batches.flat(array)
+            flat = self._own(array)
             if categories is None:
                 parts.append(flat / scale)
             else:  # any two categories are 1 apart
                 parts += [(c[:, None] == values) / np.sqrt(2) for c, values in zip(flat.T, categories, strict=True)]
         return np.concatenate(parts, axis=1)
+
+    def _own(self, array: np.ndarray) -> np.ndarray:
+        return batches.flat(array)[:, : -self.given or None]
 
 
 def column_names(source: Transitions | WorldModel) -> list[str]:

@@ -1,31 +1,18 @@
-"""Pictures of reports. They are drawn without pyplot, so they need no screen and leave no global state."""
+"""Pictures of reports."""
 
 import textwrap
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, ScalarFormatter
 
+from worldmodels.drawing import MODEL_COLOUR, REAL_COLOUR, plain
 from worldmodels.envs.grid import GridWorld
 from worldmodels.evaluation.exact import ExactReport, PairScore
 from worldmodels.evaluation.held_out import HeldOutReport
 from worldmodels.evaluation.report import warning_lines
-from worldmodels.storage.files import atomic_path
-
-MODEL_COLOUR, REAL_COLOUR = "#d95f02", "#4d5b6b"
-
-
-def save_figure(figure: Figure, path: str | Path) -> None:
-    with atomic_path(path) as scratch:
-        figure.savefig(scratch, dpi=110, format=Path(path).suffix[1:] or "png")
-
-
-def plain(text: str) -> str:
-    """Users' names as text: Matplotlib would read what lies between dollar signs as maths."""
-    return text.replace("$", r"\$")
 
 
 def report_figure(report: ExactReport | HeldOutReport) -> Figure:

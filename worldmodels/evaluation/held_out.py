@@ -1,7 +1,7 @@
 """Score a model on transitions that it has not seen, for envs whose dynamics nobody knows."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -10,25 +10,25 @@ from worldmodels.data import batches
 from worldmodels.data.matching import matched_to
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.transitions import Transitions
-from worldmodels.evaluation.diagnosis import FAILED, STILLNESS, data_warnings, path_warnings, step_warnings
+from worldmodels.evaluation.diagnosis import (
+    FAILED,
+    STILLNESS,
+    data_warnings,
+    forecast_warnings,
+    path_warnings,
+    step_warnings,
+)
 from worldmodels.evaluation.features import Features, column_names
+from worldmodels.evaluation.free_run import FreeRun, Versus, free_runs
 from worldmodels.evaluation.report import Report, warning_lines
 from worldmodels.evaluation.two_sample import PATH_STEPS, TwoSample, compare_paths, compare_steps
 from worldmodels.model.experience import Stretches
-from worldmodels.model.rollout import Rollout
+from worldmodels.model.state import State, advance, given_of, log_prob_after, recall
 from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import distance_from_uniform, energy_score, rank_of_truth
 
-HORIZONS = (1, 2, 5, 10, 20, 50)
 CALIBRATION_BINS = 10
-_ROWS, _DRIFT_ROWS, _DRIFT_DRAWS, _VALUES_A_PASS = 2000, 200, 4, 1 << 22
-
-
-class Versus(NamedTuple):
-    """A score beside that of "nothing changes": the state stays, the reward is the usual one, and nothing ends."""
-
-    model: float
-    baseline: float
+_ROWS, _VALUES_A_PASS = 2000, 1 << 22
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +45,7 @@ class HeldOutReport(Report):
     reward_error: Versus
     termination_error: Versus
     drift: dict[int, Versus]  # the energy score after that many steps
+    free_run: dict[int, FreeRun]  # by horizon; empty unless the observation is a few numbers
     columns: dict[str, Versus]  # the energy score of each named column, in its own units
     step_test: TwoSample | None  # None where there are too few rows
     path_test: TwoSample | None  # also where the logged actions cannot be replayed
@@ -71,6 +72,13 @@ class HeldOutReport(Report):
         rows += [(f"{name} covered", f"{share:.2%}", "") for name, share in coverage.items()]
         headers = [f"{self.rows:,} held-out steps", self.family, "nothing changes"]
         table = tabulate(rows, headers, disable_numparse=True, colalign=("left", "right", "right"))
+        if self.free_run:
+            lines = [
+                (steps, f"{run.error:.4g}", f"{run.linear:.4g}", f"{run.covered:.0%}")
+                for steps, run in self.free_run.items()
+            ]
+            headers = ["steps ahead", "free-run error", "linear with lags", "inside the 90% band"]
+            table += "\n\n" + tabulate(lines, headers, disable_numparse=True, colalign=["right"] * 4)
         return "\n".join([table, *(warning_lines(self.warnings) or ["No warnings."])])
 
 
@@ -81,23 +89,31 @@ def evaluate_held_out(
         raise ValueError("The held-out data is empty. Hold some out with data.split(0.1).")
     data = matched_to(model, data, "the held-out data")
     model = model.with_task(unknown="flag")
-    rows = data[np.sort(rng.permutation(len(data))[:_ROWS])]
+    data = replace(data, description=replace(data.description, given=model.description.given))
+    rows = data[picked := np.sort(rng.permutation(len(data))[:_ROWS])]
     features = Features(rows)
     usual_reward = float(np.median(rows.reward))
     scores: dict[str, list[np.ndarray]] = {}
     step = max(1, _VALUES_A_PASS // (draws * features.size))
     for start in range(0, len(rows), step):
-        for name, values in _one_step(model, rows[start : start + step], features, draws, usual_reward, rng).items():
+        part = slice(start, start + step)
+        state = recall(model, data, picked[part].repeat(draws), rng) if model.memory or model.replay else None
+        for name, values in _one_step(model, state, rows[part], features, draws, usual_reward, rng).items():
             scores.setdefault(name, []).append(values)
     each = {name: np.concatenate(parts) for name, parts in scores.items()}
 
     def versus(name: str) -> Versus:
         return Versus(float(each[name].mean()), float(each[f"{name} baseline"].mean()))
 
-    log_prob = model.log_prob(rows.obs, rows.action, rows.next_obs) if model.dynamics.has_likelihood else None
+    log_prob = log_prob_after(model, data, picked) if model.dynamics.has_likelihood else None
     possible = None if log_prob is None else log_prob[np.isfinite(log_prob)]
     names, experience = column_names(data), model.experience
-    by_column = zip(names, each["columns"].mean(axis=0), each["columns baseline"].mean(axis=0), strict=True)
+    names = [
+        name
+        for name in names
+        if name not in data.description.obs_names[len(data.description.obs_names) - model.description.given :]
+    ]
+    by_column = zip(names, each["columns"].mean(axis=0), each["columns baseline"].mean(axis=0), strict=False)
     judged: dict[str, Any] = {
         "energy": versus("energy"),
         "calibration": Versus(distance_from_uniform(each["ranks"]), distance_from_uniform(each["ranks baseline"])),
@@ -105,6 +121,7 @@ def evaluate_held_out(
         "state_coverage": float(each["known"].mean()),
     }
     steps, paths = compare_steps(model, Stretches.of(data, _ROWS), rng), compare_paths(model, data, policy, rng)
+    drift, free_run = free_runs(model, data, features, rng)
     return HeldOutReport(
         family=model.family,
         rows=len(rows),
@@ -112,7 +129,8 @@ def evaluate_held_out(
         rank_histogram=(np.histogram(each["ranks"], CALIBRATION_BINS, (0, 1))[0] / each["ranks"].size).tolist(),
         reward_error=versus("reward"),
         termination_error=versus("termination"),
-        drift=_drift(model, data, features, rng),
+        drift=drift,
+        free_run=free_run,
         columns={name: Versus(float(ours), float(still)) for name, ours, still in by_column},
         action_coverage=experience.action_coverage,
         reward_coverage=float(
@@ -120,16 +138,26 @@ def evaluate_held_out(
         ),
         step_test=steps.with_past if steps else None,
         path_test=paths,
-        warnings=_warnings(model, len(rows), **judged) + step_warnings(steps, FAILED) + path_warnings(paths),
+        warnings=_warnings(model, len(rows), **judged)
+        + step_warnings(steps, FAILED)
+        + path_warnings(paths)
+        + forecast_warnings(free_run),
         **judged,
     )
 
 
 def _one_step(
-    model: WorldModel, rows: Transitions, features: Features, draws: int, usual_reward: float, rng: np.random.Generator
+    model: WorldModel,
+    state: State | None,
+    rows: Transitions,
+    features: Features,
+    draws: int,
+    usual_reward: float,
+    rng: np.random.Generator,
 ) -> dict[str, np.ndarray]:
     """Each row's scores, for the model and the baseline."""
-    outcome = model.sample_unchecked(*batches.repeat((rows.obs, rows.action), draws), rng)
+    obs, action, given = batches.repeat((rows.obs, rows.action, given_of(rows, rows.next_obs)), draws)
+    outcome = advance(model, state or State(obs), action, rng, given=given)[0]
     drawn = features(outcome.next_obs).reshape(len(rows), draws, -1)
     real, still = features(rows.next_obs), features(rows.obs)
     # Ranks are taken along random directions, which tests the joint distribution and works for any space.
@@ -153,34 +181,6 @@ def _one_step(
         "columns baseline": np.abs(columns[1] - columns[2]),
         "known": outcome.known[::draws],
     }
-
-
-def _drift(model: WorldModel, data: Transitions, features: Features, rng: np.random.Generator) -> dict[int, Versus]:
-    """Replay logged actions from logged states, and compare where the model and the log have got to.
-
-    An ended episode stays at its last state on both sides. Scoring only the survivors would reward a model for
-    ignoring the ways to end.
-    """
-    last = np.searchsorted(data.episode, data.episode, side="right") - 1
-    starts = np.sort(rng.permutation(len(data))[:_DRIFT_ROWS])
-    origin = features(batches.take(data.obs, starts))
-    rows = starts.repeat(_DRIFT_DRAWS)
-    longest, drift = min(HORIZONS[-1], int((last[starts] - starts).max()) + 1), {}
-    rollout = Rollout.starting_at(model, batches.take(data.obs, rows), steps=longest)
-    turns = rollout.run(
-        lambda turn: batches.take(data.action, np.minimum(rows + turn.index, last[rows])[turn.rows]), rng
-    )
-    for steps in range(1, longest + 1):
-        next(turns, None)
-        reached = np.minimum(starts + steps - 1, last[starts])
-        scored = (starts + steps - 1 == reached) | data.terminated[reached]
-        if steps in HORIZONS and scored.any():
-            real = features(batches.take(data.next_obs, reached))
-            ours = energy_score(features(rollout.obs).reshape(len(starts), _DRIFT_DRAWS, -1), real)
-            drift[steps] = Versus(
-                float(ours[scored].mean()), float(np.linalg.norm(real - origin, axis=1)[scored].mean())
-            )
-    return drift
 
 
 def _warnings(

@@ -1,6 +1,5 @@
 """What a policy would earn in the real env, judged from a model alone."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.evaluation.diagnosis import gross_faults, self_check
 from worldmodels.evaluation.report import Report, warning_lines
 from worldmodels.model.rollout import Rollout, following
+from worldmodels.model.state import novelty
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.scores import Estimate
 from worldmodels.training.torch_state import standard_torch
@@ -53,7 +53,7 @@ class Episodes(NamedTuple):
     returns: np.ndarray
     lengths: np.ndarray
     unknown: np.ndarray  # how many of each one's steps were
-    steps: Any  # a sample of (obs, action)
+    steps: Any  # a sample of (state, action)
 
     def returns_above(self, floor: float) -> np.ndarray:
         """The returns, with those of episodes that met an unknown step raised to `floor`."""
@@ -83,10 +83,7 @@ def estimate_return(
     floor = played.returns[played.unknown == 0].min() if is_rare else -np.inf
     returns = played.returns_above(floor)
     # Every member gets the same starts and luck, so that what differs is mostly the model.
-    members = (
-        dataclasses.replace(model, dynamics=model.dynamics.resampled(rng))
-        for _ in range(min(_MEMBERS, 1 + episodes // 2))
-    )
+    members = (model.resampled(rng) for _ in range(min(_MEMBERS, 1 + episodes // 2)))
     each = np.array(
         [
             imagine(policy, m, max(2, episodes // 3), limit, rollout_seed, deterministic=deterministic).returns_above(
@@ -108,7 +105,11 @@ def estimate_return(
     warnings = gross_faults(check) + _policy_warnings(model, played)
     # Counts can be checked pair by pair, and a nearly exact model has no errors for a policy to feed on.
     tolerance = min(_NEARLY_EXACT, _SUMMED_ERROR / played.lengths.mean())
-    is_inexact = check is not None and check.relative_error > tolerance and model.dynamics.outcomes() is None
+    is_inexact = (
+        check is not None
+        and check.relative_error > tolerance
+        and (model.memory is not None or model.dynamics.outcomes() is None)
+    )
     if is_inexact and model.reward_fn is None and mean > (model.experience.good_return or 0.0) + 1e-6 * abs(mean):
         warnings.append(
             f"the imagined return is above that of 95% of the logged episodes, which cannot vouch for it; {_COLLECT}"
@@ -127,7 +128,7 @@ def imagine(
 
     def act_and_note(turn: Any) -> Any:
         action, some = act(turn), turn.rows < max(4, _SAMPLED_STEPS // limit)
-        steps.append(batches.take((turn.obs, action), some))
+        steps.append((rollout.state.take(turn.rows[some]), batches.take(action, some)))
         return action
 
     rollout.reset(rng)
@@ -143,7 +144,7 @@ def _policy_warnings(model: WorldModel, played: Episodes) -> list[str]:
     warnings, longest = [], model.experience.longest or np.inf
     if (share := np.mean(played.unknown > 0)) > _MATERIAL:
         warnings.append(f"{share:.0%} of imagined episodes reach steps that the model has no data for; {_COLLECT}")
-    elif (share := np.mean(model.dynamics.novelty(*played.steps) > 1)) > _MATERIAL:
+    elif (share := np.mean(novelty(model, *played.steps) > 1)) > _MATERIAL:
         warnings.append(
             f"{share:.0%} of imagined steps lie where the data is thinner than at 99% of its own; {_COLLECT}"
         )

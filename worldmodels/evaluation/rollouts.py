@@ -11,11 +11,15 @@ from PIL import Image, ImageDraw
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.masks import mask_reader
+from worldmodels.data.matching import matched_to
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.randomness import seeded_globals, spawn_seeds
 from worldmodels.data.spaces import observed_row, require_same_spaces, single
+from worldmodels.data.transitions import Transitions
+from worldmodels.drawing import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
 from worldmodels.evaluation.features import column_names
-from worldmodels.evaluation.figures import MODEL_COLOUR, REAL_COLOUR, plain, save_figure
+from worldmodels.model.forecasting import paths
+from worldmodels.model.state import given_of, recall
 from worldmodels.model.world_model import WorldModel
 from worldmodels.simulation.env import LearnedTransitionEnv
 from worldmodels.simulation.pictures import is_picture, to_rgb
@@ -37,6 +41,25 @@ def side_by_side(
             act = PolicyRunner(policy, model, seed=action_seed)
             episodes.append(_play(env, *env.reset(seed=env_seed, options=options), act, steps))
     return episodes
+
+
+def beside_the_log(
+    model: WorldModel, data: Transitions, *, imagined: int = 3, steps: int = 100, seed: int | None = 0
+) -> list[Batch]:
+    """The same for a stretch of a log, whose actions and given columns are replayed."""
+    data, rng = matched_to(model, data, "the data"), np.random.default_rng(seed)
+    rows = np.flatnonzero(data.episode == data.episode[rng.integers(len(data))])
+    rows = rows[rng.integers(max(1, len(rows) - steps + 1)) :][:steps]
+    later, given = np.tile(rows, (imagined, 1)), given_of(model, data.next_obs)
+    state, actions = recall(model, data, later[:, 0], rng), batches.take(data.action, later)
+    obs, _, terminated, _ = paths(
+        model.with_task(unknown="flag"), state, actions, None if given is None else given[later], rng
+    )
+    drawn = (batches.take(obs, np.s_[index, : np.count_nonzero(~ends) + 1]) for index, ends in enumerate(terminated))
+    return [
+        batches.concatenate([batches.take(data.obs, rows[:1]), path])
+        for path in (batches.take(data.next_obs, rows), *drawn)
+    ]
 
 
 def default_suffix(model: WorldModel) -> str:

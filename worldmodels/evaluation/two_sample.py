@@ -14,6 +14,7 @@ from worldmodels.data.transitions import Transitions
 from worldmodels.evaluation.signals import Signals
 from worldmodels.model.experience import Stretches
 from worldmodels.model.rollout import Rollout, Turn, following
+from worldmodels.model.state import advance, given_of, recall
 from worldmodels.model.world_model import WorldModel
 from worldmodels.scores import energy_score
 
@@ -44,6 +45,7 @@ class StepTest(NamedTuple):
     with_past: TwoSample  # the classifier also sees the steps before
     without_past: TwoSample
     relative_error: float  # the energy score, over that of "nothing changes"
+    remembers: bool  # whether the model has a memory
 
 
 def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) -> StepTest | None:
@@ -52,8 +54,10 @@ def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) 
         return None
     signals = Signals(model, real.obs)
     moved, drawn = signals.changes(real.obs, real.next_obs), []
-    for _ in range(_DRAWS + 1):
-        outcome = model.sample_unchecked(real.obs, real.action, rng)
+    for draw in range(_DRAWS + 1):
+        if draw < 2:  # the draw that is judged follows other members of an ensemble than those that judge it
+            state = recall(model, real, np.arange(count), rng)
+        outcome = advance(model, state, real.action, rng, given=given_of(model, real.next_obs))[0]
         drawn.append(np.c_[signals.changes(real.obs, outcome.next_obs), outcome.reward, outcome.terminated])
     truth, draws = np.c_[moved, real.reward, real.terminated], np.stack(drawn, axis=1)
     unit = np.where(truth.std(axis=0) > 0, truth.std(axis=0), np.abs(truth).max(axis=0).clip(1e-9))
@@ -65,7 +69,7 @@ def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) 
     )
     action, past, linked = batches.as_matrix(real.action), [], np.ones(count, bool)
     for lag in range(_LAGS):
-        linked &= np.roll(real.follows, lag)
+        linked &= np.roll(np.diff(real.episode, prepend=-1) == 0, lag)
         past.append(_context(np.roll(np.c_[moved, action], lag + 1, axis=0), rng) * linked[:, None])
     present = _context(np.c_[signals.levels(real.obs), action], rng)
 
@@ -79,7 +83,12 @@ def compare_steps(model: WorldModel, real: Stretches, rng: np.random.Generator) 
     width = moved.shape[1]
     ours = energy_score(draws[..., :width] / unit[:width], moved / unit[:width]).mean()
     still = np.linalg.norm(moved / unit[:width], axis=1).mean()
-    return StepTest(classified(np.hstack([present, *past])), classified(present), float(ours / still) if still else 0.0)
+    return StepTest(
+        classified(np.hstack([present, *past])),
+        classified(present),
+        float(ours / still) if still else 0.0,
+        model.memory is not None,
+    )
 
 
 def compare_paths(
@@ -107,8 +116,16 @@ def compare_paths(
     paths = np.zeros((2, *logged.shape, len(signals.names) + 2))
     step = batches.take((data.obs, data.next_obs, data.reward, data.terminated), logged[lasts])
     paths[0, lasts] = np.c_[signals.changes(*step[:2]), step[2], step[3]]
+    rollout, given = (
+        Rollout.starting_at(model, recall(model, data, starts, rng), steps=PATH_STEPS),
+        given_of(model, data.next_obs),
+    )
     act: Callable[[Turn], Batch] = following(policy, len(starts)) if policy else replay
-    for turn, outcome in Rollout.starting_at(model, batches.take(data.obs, starts), steps=PATH_STEPS).run(act, rng):
+    for turn, outcome in rollout.run(
+        act,
+        rng,
+        None if given is None else given[np.minimum(starts[:, None] + np.arange(PATH_STEPS), last[starts, None])],
+    ):
         paths[1, turn.rows, turn.index] = np.c_[
             signals.changes(turn.obs, outcome.next_obs), outcome.reward, outcome.terminated
         ]
@@ -136,7 +153,7 @@ def _context(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     values = (values - values.mean(axis=0)) / values.std(axis=0).clip(1e-12)
     if values.shape[1] > _MOST_CONTEXT:
         values = values @ rng.normal(size=(values.shape[1], _MOST_CONTEXT)) / np.sqrt(values.shape[1])
-    return np.tanh(values)  # type: ignore[no-any-return]
+    return np.tanh(values)
 
 
 def _classify(features: dict[str, np.ndarray]) -> TwoSample:

@@ -115,7 +115,11 @@ class NeuralFamily(Family):
                 None if isinstance(config, PaperConfig) else Posterior.fit(m, examples) for m in networks.members
             ],
             few_states=few_states(data, prepared.rows) if is_finite else None,
-            trainers={name: state.for_model() for name, state in (job.inherited | job.states).items()},
+            trainers={
+                name: state.for_model()
+                for name, state in (job.inherited | job.states).items()
+                if name.startswith(job.section) and (job.section or ":" not in name)
+            },
         )
 
     def _architecture(self, data: Transitions, codec: TransitionCodec, options: FitOptions) -> Architecture:

@@ -26,7 +26,7 @@ class Likelihood:
         self.optimisers[0].step(-network.log_prob(*rows, tempered=True) @ weight, progress)
 
     def score(self, network: Any, rows: Any) -> Tensor:
-        return -network.log_prob(*rows)  # type: ignore[no-any-return]
+        return -network.log_prob(*rows)
 
 
 @dataclass(frozen=True)

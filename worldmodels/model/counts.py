@@ -74,7 +74,7 @@ class Counts:
         totals = self._spans[1]
         ordered = np.sort(totals)
         unusual = min(ordered[ordered.cumsum().searchsorted(0.01 * ordered.sum())], _PLENTY)
-        return unusual / totals[self._places(obs, action)].clip(0.5)  # type: ignore[no-any-return]
+        return unusual / totals[self._places(obs, action)].clip(0.5)
 
     def resampled(self, rng: np.random.Generator) -> Self:
         """The Bayesian bootstrap."""
@@ -99,7 +99,7 @@ class Counts:
         states, actions = self._indexes
         state, number = states(obs), actions(action)
         if self._dense is not None:
-            return self._dense[state, number]  # type: ignore[no-any-return]
+            return self._dense[state, number]
         pair = np.where(number < actions.count, state * actions.count + number, -1)
         place = self._pairs.searchsorted(pair)
         return np.where(self._pairs.take(place, mode="clip") == pair, place, len(self._pairs))
@@ -152,7 +152,7 @@ class RowIndex:
 
     def __call__(self, batch: Batch) -> np.ndarray:
         if self.by_value is not None:  # seen as unsigned, a negative value is too large and lands on the last entry
-            return self.by_value[np.minimum(batch.view(np.uint64), len(self.by_value) - 1)]  # type: ignore[no-any-return]
+            return self.by_value[np.minimum(batch.view(np.uint64), len(self.by_value) - 1)]
         first, inverse = batches.distinct(batch)
         numbers = [self.by_key.get(key, self.count) for key in batches.row_keys(batches.take(batch, first))]
-        return np.array(numbers)[inverse]  # type: ignore[no-any-return]
+        return np.array(numbers)[inverse]

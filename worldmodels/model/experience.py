@@ -28,15 +28,17 @@ class Stretches:
     reward: np.ndarray
     next_obs: Batch
     terminated: np.ndarray
-    follows: np.ndarray  # whether a row is the step after the row before it
+    episode: np.ndarray  # rows that share a number follow each other
+    is_start: np.ndarray
 
     @classmethod
     def of(cls, data: Transitions, most: int) -> Self:
         most = min(most, max(4 * _STRETCH, _SAMPLE_BYTES // 2 // batches.row_bytes(data.obs)))
         firsts = np.linspace(0, len(data) - _STRETCH, most // _STRETCH).astype(np.int64)
         rows = np.arange(len(data)) if len(data) <= most else np.unique(firsts[:, None] + np.arange(_STRETCH))
-        follows = np.r_[False, (np.diff(rows) == 1) & (np.diff(data.episode[rows]) == 0)]
-        return cls(*batches.take((data.obs, data.action, data.reward, data.next_obs, data.terminated), rows), follows)
+        breaks = np.r_[False, (np.diff(rows) != 1) | (np.diff(data.episode[rows]) != 0)]
+        steps = batches.take((data.obs, data.action, data.reward, data.next_obs, data.terminated), rows)
+        return cls(*steps, breaks.cumsum(), data.is_start[rows])
 
 
 @stored("experience")

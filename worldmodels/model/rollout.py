@@ -1,8 +1,7 @@
 """The one way in which a model is rolled forward, for envs, planners, scores and pictures alike."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -13,11 +12,14 @@ from worldmodels.data.batches import Batch
 from worldmodels.data.policies import PolicyRunner
 from worldmodels.data.spaces import as_batch, one_row
 from worldmodels.model.dynamics import Outcome
-from worldmodels.model.world_model import WorldModel, as_model
+from worldmodels.model.state import State, advance, begin
+
+if TYPE_CHECKING:
+    from worldmodels.model.world_model import WorldModel
 
 _MOST_COPIES = 100_000_000
 _ONE = np.array(1)  # NumPy takes longer to convert a Python number than to add it
-StartFunction = Callable[[int, np.random.Generator], Batch]
+StartFunction = Callable[[int, np.random.Generator], Batch | State]
 
 
 class Turn(NamedTuple):
@@ -48,35 +50,39 @@ class Rollout:
 
     def __init__(
         self,
-        model: WorldModel | str | Path,
+        model: "WorldModel",
         count: int,
         *,
         max_episode_steps: int | None = None,
         start_fn: StartFunction | None = None,
     ) -> None:
-        self.model = as_model(model)
+        self.model = model
         require_count("The number of envs or episodes", count, most=_MOST_COPIES)
         if max_episode_steps is not None and max_episode_steps < 1 and max_episode_steps != -1:
             raise ValueError(f"max_episode_steps must be at least 1, or -1 for no limit; got {max_episode_steps}.")
         self.count, self.start_fn = count, start_fn
         self.time_limit = None if max_episode_steps == -1 else max_episode_steps or self.model.time_limit
         self._limit = np.array(self.time_limit or np.iinfo(np.int64).max)
-        self._obs: Batch = None
-        self._masks: np.ndarray | None = None  # those of `_obs`, once they have been asked for
+        self._state: State | None = None
+        self._masks: np.ndarray | None = None  # those of `obs`, once they have been asked for
         self._elapsed = np.zeros(count, np.int64)
 
     @classmethod
-    def starting_at(cls, model: WorldModel, obs: Batch, *, steps: int | None) -> Self:
-        """One copy for each row of a checked batch, which lasts for at most `steps`."""
-        rollout = cls(model, batches.size(obs), max_episode_steps=steps)
-        rollout._obs = batches.copy(obs)
+    def starting_at(cls, model: "WorldModel", state: State, *, steps: int | None) -> Self:
+        """One copy for each row of `state`, which lasts for at most `steps`."""
+        rollout = cls(model, batches.size(state), max_episode_steps=steps)
+        rollout._state = batches.copy(state)
         return rollout
 
     @property
-    def obs(self) -> Batch:
-        if self._obs is None:
+    def state(self) -> State:
+        if self._state is None:
             raise gym.error.ResetNeeded("The env has no state yet. Call reset() before step() or render().")
-        return self._obs
+        return self._state
+
+    @property
+    def obs(self) -> Batch:
+        return self.state.obs
 
     def masks(self) -> Any:
         """Each copy's legal actions, as bool (count, choices) that callers must not change. None without masks."""
@@ -86,21 +92,13 @@ class Rollout:
 
     def reset(self, rng: np.random.Generator, rows: np.ndarray | None = None, start: Any = None) -> None:
         """Begin new episodes in the masked `rows`, or in all: from the one observation `start`, or as the data did."""
-        if rows is not None and self._obs is None:
+        if rows is not None and self._state is None:
             raise gym.error.ResetNeeded("Some copies have no state yet. Call reset() without a mask first.")
-        count, space = self.count if rows is None else int(np.count_nonzero(rows)), self.model.observation_space
-        if start is not None:
-            obs = batches.copy(batches.repeat(as_batch(space, one_row(space, start), "options['obs']"), count))
-        elif self.start_fn is not None:
-            obs = batches.copy(as_batch(space, self.start_fn(count, rng), "start_fn's result", bounded=False))
-            if batches.size(obs) != count:
-                raise ValueError(f"start_fn must return the {count} starts asked for, not {batches.size(obs)}.")
-        else:
-            obs = self.model.sample_starts(count, rng)
+        state = self._starts(self.count if rows is None else int(np.count_nonzero(rows)), start, rng)
         if rows is None:
-            self._obs, self._elapsed, self._masks = obs, np.zeros(count, np.int64), None
+            self._state, self._elapsed, self._masks = state, np.zeros(self.count, np.int64), None
         else:
-            self._put(rows, obs)
+            self._put(rows, state)
             self._elapsed[rows] = 0
 
     def step(
@@ -112,30 +110,53 @@ class Rollout:
             raise ValueError(f"Pass one action for each of the {self.count} envs, not {batches.size(action)}.")
         return self._advance(action if rows is None else batches.take(action, rows), rng, rows)
 
-    def run(self, act: Callable[[Turn], Batch], rng: np.random.Generator) -> Iterator[tuple[Turn, Outcome]]:
-        """Play every copy to the end of its episode. `act` must give a valid action for each copy that it is shown."""
+    def run(
+        self, act: Callable[[Turn], Batch], rng: np.random.Generator, given: np.ndarray | None = None
+    ) -> Iterator[tuple[Turn, Outcome]]:
+        """Play every copy to the end of its episode. `act` must give a valid action for each copy that it is shown.
+
+        `given`, as (copies, steps, columns), takes the place of the replay of the given columns.
+        """
         turn = Turn(0, np.arange(self.count), self.obs, self.masks())
         while len(turn.rows):
-            outcome, truncated = self._advance(act(turn), rng, None if len(turn.rows) == self.count else turn.rows)
+            rows, supplied = (
+                None if len(turn.rows) == self.count else turn.rows,
+                None if given is None else given[turn.rows, turn.index],
+            )
+            outcome, truncated = self._advance(act(turn), rng, rows, supplied)
             yield turn, outcome
             going_on = ~(outcome.terminated | truncated)
             rows, obs = batches.take((turn.rows, outcome.next_obs), going_on)
             turn = Turn(turn.index + 1, rows, obs, None if turn.masks is None else self.masks()[rows])
 
-    def _advance(self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None) -> tuple[Outcome, np.ndarray]:
+    def _starts(self, count: int, start: Any, rng: np.random.Generator) -> State:
+        space = self.model.observation_space
+        if start is not None:
+            obs = batches.repeat(as_batch(space, one_row(space, start), "options['obs']"), count)
+        elif self.start_fn is None:
+            return self.model.start_states(count, rng)
+        elif isinstance(obs := self.start_fn(count, rng), State):
+            return obs
+        elif batches.size(obs := as_batch(space, obs, "start_fn's result", bounded=False)) != count:
+            raise ValueError(f"start_fn must return the {count} starts asked for, not {batches.size(obs)}.")
+        return begin(self.model, batches.copy(obs), rng, at_start=True)
+
+    def _advance(
+        self, action: Batch, rng: np.random.Generator, rows: np.ndarray | None, given: np.ndarray | None = None
+    ) -> tuple[Outcome, np.ndarray]:
         if rows is None:
-            outcome = self.model.sample_unchecked(self.obs, action, rng, self._masks)
-            self._obs, self._masks = batches.copy(outcome.next_obs), None
+            outcome, self._state = advance(self.model, self.state, action, rng, self._masks, given)
+            self._masks = None
             self._elapsed += _ONE
             return outcome, self._elapsed >= self._limit
         masks = None if self._masks is None else self._masks[rows]
-        outcome = self.model.sample_unchecked(batches.take(self.obs, rows), action, rng, masks)
-        self._put(rows, outcome.next_obs)
+        outcome, state = advance(self.model, self.state.take(rows), action, rng, masks, given)
+        self._put(rows, state)
         self._elapsed[rows] = elapsed = self._elapsed[rows] + _ONE
         return outcome, elapsed >= self._limit
 
-    def _put(self, rows: np.ndarray, obs: Batch) -> None:
-        batches.put(self._obs, rows, obs)
+    def _put(self, rows: np.ndarray, state: State) -> None:
+        self.state.put(rows, state)
         if self._masks is not None and self.model.masks is not None:
             self._masks = self._masks.copy()  # a `Turn` may still hold the old ones
-            self._masks[rows] = self.model.masks(obs)
+            self._masks[rows] = self.model.masks(state.obs)

@@ -18,12 +18,18 @@ from worldmodels.data.transitions import Description
 from worldmodels.model.counts import Counts
 from worldmodels.model.dynamics import Dynamics, Outcome
 from worldmodels.model.experience import Experience
+from worldmodels.model.forecast import Forecast
+from worldmodels.model.forecasting import forecast
 from worldmodels.model.masks import ActionMasks
+from worldmodels.model.memory import Memory
 from worldmodels.model.neural import NeuralDynamics
+from worldmodels.model.replay import Replay
+from worldmodels.model.state import State, begin, recall
 from worldmodels.storage import container
 
 __all__ = ["Outcome", "UnknownStateError", "WorldModel", "as_model", "load_model"]
 
+_FEW_EPISODES = 10
 _TRIES = 2  # other actions for each logged state, in the search for a task's lowest reward
 StepFunction = Callable[[Batch, Batch, Batch], Any]
 UnknownRule = Literal["pessimistic", "flag", "raise"]
@@ -44,7 +50,9 @@ class WorldModel:
     description: Description
     experience: Experience
     masks: ActionMasks | None = None  # if the real env had them
-    reason: str = ""  # why `fit` chose this family, if it was left to choose
+    memory: Memory | None = None  # if the past matters; `dynamics` then gives the best answer without it
+    replay: Replay | None = None  # if the data had given columns
+    reason: str = ""  # why `fit` chose this family, and memory, where it was left to choose
     unknown: UnknownRule = "pessimistic"
     reward_fn: StepFunction | None = None
     termination_fn: StepFunction | None = None
@@ -58,7 +66,10 @@ class WorldModel:
         return self.dynamics.family
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
-        """Draw one step for each row of `obs` and `action`. All randomness comes from `rng`."""
+        """Draw one step for each row of `obs` and `action`. All randomness comes from `rng`.
+
+        It knows nothing of the past, and holds given columns still. Envs and `forecast` do neither.
+        """
         if not isinstance(rng, np.random.Generator):
             raise TypeError(f"rng must be a numpy.random.Generator, such as np.random.default_rng(0); got {rng!r}.")
         return self.sample_unchecked(*self._checked(obs, action), rng)
@@ -105,6 +116,37 @@ class WorldModel:
         tickets = rng.random(count)
         return batches.take(self.experience.starts, self._start_edges.searchsorted(tickets, side="right"))
 
+    def start_states(self, count: int, rng: np.random.Generator) -> State:
+        """Where episodes begin. A few long logs with given columns have no telling starts, so any step will do."""
+        if self.replay is not None and self.experience.episodes < _FEW_EPISODES:
+            return self.logged_states.take(rng.integers(batches.size(self.logged_states), size=count))
+        return begin(self, self.sample_starts(count, rng), rng, at_start=True)
+
+    @cached_property
+    def logged_states(self) -> State:
+        """A fair sample of the states in the data."""
+        stretches = self.experience.stretches
+        if stretches is None or not (self.memory or self.replay):
+            return State(self.experience.examples[0])
+        return recall(self, stretches, np.arange(len(stretches.reward)), np.random.default_rng(0))
+
+    def resampled(self, rng: np.random.Generator) -> Self:
+        """Another model that would explain the data about as well."""
+        if self.memory is not None:
+            return dataclasses.replace(self, memory=self.memory.resampled(rng))
+        return dataclasses.replace(self, dynamics=self.dynamics.resampled(rng))
+
+    def forecast(
+        self, past: Any, actions: Batch, *, given: Any = None, draws: int = 200, seed: int | None = None
+    ) -> Forecast:
+        """Draw what follows `past` under `actions`, a batch over the steps to come.
+
+        `past` is the latest `Transitions` of one episode, or one observation. `given` holds the given columns of each
+        observation to come; left out, logged stretches stand in. Steps with no ground in the data are flagged in
+        `known`, and still predicted.
+        """
+        return forecast(self.with_task(unknown="flag"), past, actions, given, draws, seed)
+
     def sample_raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         """Next observations as the network puts them out, such as the deterministic family's blur."""
         return self.dynamics.raw(*self._checked(obs, action), rng)
@@ -147,7 +189,8 @@ class WorldModel:
 
     def __repr__(self) -> str:
         spaces = " ".join(f"{self.observation_space}, {self.action_space}".split())
-        return f"WorldModel({self.family}, from {self.experience.transitions:,} transitions; {spaces})"
+        kind = self.family + " with memory" * bool(self.memory)
+        return f"WorldModel({kind}, from {self.experience.transitions:,} transitions; {spaces})"
 
     def _checked(self, obs: Batch, action: Batch, *others: Batch) -> tuple[Batch, Batch]:
         obs = as_batch(self.observation_space, obs, "obs", bounded=False)

@@ -129,7 +129,7 @@ class Critic(nn.Module):
                 hidden = hidden + (self.site_entry(on_sites) * (1 + site_gates)).sum(dim=1)
             if local is not None:
                 total = total + local(on_columns[:, -self.reals :])
-            return total + self.joint(hidden)[:, 0]  # type: ignore[no-any-return]
+            return total + self.joint(hidden)[:, 0]
 
         return score
 

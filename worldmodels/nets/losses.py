@@ -70,7 +70,7 @@ def gaussian_copula(z: Tensor, factor: Tensor, mask: Tensor | None) -> Tensor:
         factor, z = torch.linalg.cholesky_ex(correlation).L, z * mask[:, None]
         whitened = torch.linalg.solve_triangular(factor, z.mT, upper=False).mT
         log_determinant = factor.diagonal(dim1=1, dim2=2).log().sum(dim=1, keepdim=True)
-    return 0.5 * (z.square() - whitened.square()).sum(dim=2) - log_determinant  # type: ignore[no-any-return]
+    return 0.5 * (z.square() - whitened.square()).sum(dim=2) - log_determinant
 
 
 def mixture_log_density(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from worldmodels.nets.config import GeneratorConfig
+from worldmodels.nets.config import Calibration, GeneratorConfig
 from worldmodels.nets.layers import Linear
 
 
@@ -27,6 +27,12 @@ class Mixture(NamedTuple):
     @property
     def log_weights(self) -> Tensor:
         return self.logits.log_softmax(dim=1)
+
+    def calibrated(self, calibration: Calibration) -> "Mixture":
+        origin, share, gain = map(torch.tensor, (calibration.origin, calibration.mean_share, calibration.spread_gain))
+        mean = self.overall_mean
+        linear = origin + share * (mean - origin) + gain * (self.linear - mean)
+        return Mixture(self.logits, gain * self.offsets, self.log_std + gain.log(), linear)
 
     def component(self, index: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the spread, [N, reals], of one component [N] in each row."""
@@ -55,7 +61,8 @@ class MixtureHead(nn.Module):
         least, most = config.log_std_range
         log_std = least + (most - least) * (config.log_std_gain * self.log_std(features)).sigmoid()
         logits = config.logit_gain * self.logits(features)
-        return Mixture(logits, self.offsets(features).view(shape), log_std.view(shape), self.linear(numbers))
+        mixture = Mixture(logits, self.offsets(features).view(shape), log_std.view(shape), self.linear(numbers))
+        return mixture if config.calibration is None else mixture.calibrated(config.calibration)
 
     @property
     def cholesky(self) -> Tensor:

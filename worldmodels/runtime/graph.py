@@ -84,7 +84,7 @@ class Graph(TorchDispatchMode):
         graph = onnx.helper.make_graph(nodes[::-1], "step", next(ports), next(ports), constants)
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", _OPSET)])
         model.ir_version = _IR_VERSION
-        return model.SerializeToString()  # type: ignore[no-any-return]
+        return model.SerializeToString()
 
 
 def onnx_type(dtype: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from worldmodels.data.spaces import one_row, single
 from worldmodels.model.rollout import Rollout
-from worldmodels.model.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.simulation.pictures import RENDER_MODES, Renderer, RenderFunction
 
 
@@ -36,7 +36,7 @@ class LearnedTransitionEnv(gym.Env):
     ) -> None:
         if _sets_time_limit(sys._getframe(1)):
             max_episode_steps = -1
-        self._rollout = Rollout(model, 1, max_episode_steps=max_episode_steps)
+        self._rollout = Rollout(as_model(model), 1, max_episode_steps=max_episode_steps)
         self._renderer = Renderer(self._rollout, render_mode, render_fn)
         self.model, self.render_mode = self._rollout.model, render_mode
         # Spaces carry a random generator, which envs of one model must not share.

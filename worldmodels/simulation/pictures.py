@@ -50,4 +50,4 @@ def to_rgb(obs: np.ndarray, model: WorldModel) -> np.ndarray:
     if picture.shape[2] != 3:
         palette = np.resize(_PALETTE, (picture.shape[2], 3))
         picture = (picture[..., None] * palette).max(axis=2)
-    return np.rint(255 * picture.clip(0, 1)).astype(np.uint8)  # type: ignore[no-any-return]
+    return np.rint(255 * picture.clip(0, 1)).astype(np.uint8)

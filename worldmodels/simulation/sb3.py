@@ -12,7 +12,7 @@ from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter, ObservationAdapter
 from worldmodels.data.randomness import spawn_seeds
 from worldmodels.model.rollout import Rollout, StartFunction
-from worldmodels.model.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.simulation.pictures import Renderer, RenderFunction
 
 
@@ -31,7 +31,7 @@ def make_sb3_env(
     Spaces that SB3 does not take are adapted; `RawAgent` then runs the trained agent in the real env.
     `start_fn(count, rng)` may give a batch of observations to start episodes from.
     """
-    rollout = Rollout(model, n_envs, max_episode_steps=max_episode_steps, start_fn=start_fn)
+    rollout = Rollout(as_model(model), n_envs, max_episode_steps=max_episode_steps, start_fn=start_fn)
     env = LearnedVecEnv(rollout, render_mode, render_fn)
     env.seed(seed)
     return VecMonitor(env)

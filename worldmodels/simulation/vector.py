@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space
 from worldmodels.data import batches
 from worldmodels.data.spaces import single
 from worldmodels.model.rollout import Rollout
-from worldmodels.model.world_model import WorldModel
+from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.simulation.pictures import RENDER_MODES, Renderer, RenderFunction
 
 
@@ -30,7 +30,7 @@ class LearnedTransitionVectorEnv(VectorEnv):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        self._rollout = Rollout(model, num_envs, max_episode_steps=max_episode_steps)
+        self._rollout = Rollout(as_model(model), num_envs, max_episode_steps=max_episode_steps)
         self._renderer = Renderer(self._rollout, render_mode, render_fn)
         self.model, self.num_envs, self.render_mode = self._rollout.model, num_envs, render_mode
         self.max_episode_steps, self.autoreset_mode = self._rollout.time_limit, AutoresetMode(autoreset_mode)

@@ -12,16 +12,22 @@ import optree
 
 FORMAT_VERSION = 2
 MANIFEST = {
-    "description": "obs_names action_names labels frames source column_names report",
+    "description": "obs_names action_names labels frames source column_names report given",
     "experience": "starts start_counts examples lowest_reward highest_reward transitions rewarded terminations"
     " action_counts action_coverage action_range stretches episodes longest good_return extremes",
-    "stretches": "obs action reward next_obs terminated follows",
+    "stretches": "obs action reward next_obs terminated episode is_start",
     "masks": "action_space states visits legal tried inputs weights sure",
     "mask inputs": "columns centre scale flag_columns flag_values patches",
     # The two kinds of dynamics.
     "counts": "states actions pair next_state reward terminated count",
     "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"
     " redraws posteriors",
+    # What a model keeps of the past, and the logged values of its given columns.
+    "memory": "filter network observation_space limits whole relative",
+    "filter": "outputs inputs given model readout drift usual_miss predicted warm_up",
+    "state space": "initial hidden output limits observed",
+    "channels": "amounts angles ranges categories values centre scale",
+    "replay": "values successor",
     # How observations become tensors.
     "codec": "layout moves inputs columns end_limits additive_reward payoffs nominal",
     "layout": "space parts",
@@ -37,7 +43,9 @@ MANIFEST = {
     "posterior": "root noise unusual limit",
     # The shapes of the networks, and their training.
     "architecture": "generator payoff members",
-    "generator": "width depth components window_cells logit_gain log_std_gain correlation_gain log_std_range",
+    "generator": "width depth components window_cells logit_gain log_std_gain correlation_gain log_std_range"
+    " calibration",
+    "calibration": "origin mean_share spread_gain",
     "autoencoder": "shape codes hidden coarse_side patch_share blur_share",
     "paper networks": "frame_shape frames actions channels pixel_range delta noise_weight width noise_size leak",
     "trainer": "schedule arrays",

@@ -17,6 +17,7 @@ _GENERATOR = {
     "logit_gain": 5.0,
     "correlation_gain": 3.0,
     "log_std_gain": 0.4,
+    "calibration": None,
     "log_std_range": (math.log(1e-4), math.log(5.0)),
 }
 _AUTOENCODER = {"hidden": 128, "coarse_side": 16, "patch_share": 5 / 16, "blur_share": 1 / 16}
@@ -44,7 +45,9 @@ def upgraded(content: Any, version: int) -> Any:
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     content = content | {
-        "description": Part("description", content["description"].entries | {"column_names": {}, "report": ()})
+        "description": Part(
+            "description", content["description"].entries | {"column_names": {}, "report": (), "given": 0}
+        )
     }
     if "dynamics" not in content:
         return content

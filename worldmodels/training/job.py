@@ -38,13 +38,14 @@ class Job:
     progress: bool
     path: Path | None = None
     fingerprint: str = ""  # of the request that `path` belongs to
+    section: str = ""  # begins the name of each run, where a fit has several parts with the same runs
     states: dict[str, TrainerState] = field(default_factory=dict)
     inherited: dict[str, TrainerState] = field(default_factory=dict)  # from the model that this fit continues
     interrupt: KeyboardInterrupt | None = None  # once set, runs end at once, so that a model can still be built
     _saved_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
-        if self.path is not None and self.path.exists():
+        if self.path is not None and self.path.exists() and not self.section:
             saved = container.read(self.path, "checkpoint", dict)
             if saved["fingerprint"] != self.fingerprint:
                 raise ValueError(

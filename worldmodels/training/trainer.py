@@ -42,6 +42,7 @@ def train(name: str, objective: Objective, examples: Examples, budget: Budget, r
     """
     if job.interrupt:
         return
+    name = job.section + name
     device = next(objective.optimisers[0].network.parameters()).device
     run = _Run(objective, examples, budget, rng, device)
     if name in job.states:

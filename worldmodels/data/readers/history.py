@@ -9,7 +9,7 @@ from worldmodels.data.transitions import Transitions
 
 
 def with_history(data: Transitions, history: int) -> Transitions:
-    """Append each past step's state and action, newest first.
+    """Append each past step's state and action, newest first. Given columns stay last.
 
     Before an episode's start, its first state and the least action stand in. After a gap nothing can, so the
     rows whose past lies in the gap are left out.
@@ -23,13 +23,15 @@ def with_history(data: Transitions, history: int) -> Transitions:
         rows = np.maximum(index - lag, first)
         return [obs[rows], np.where((index - lag >= first)[:, None], action[rows], action.min(axis=0))]
 
-    lags = range(1, history)
+    lags, own = range(1, history), len(old.obs_names) - old.given
     space, (obs, next_obs) = typed_columns(
-        np.hstack([obs, *(part for lag in lags for part in past(lag))]),
-        np.hstack([next_obs, *(part for lag in lags for part in past(lag - 1))]),
+        np.hstack([obs[:, :own], *(part for lag in lags for part in past(lag)), obs[:, own:]]),
+        np.hstack([next_obs[:, :own], *(part for lag in lags for part in past(lag - 1)), next_obs[:, own:]]),
     )
     added = {f"{name}[t-{lag}]": name for lag in lags for name in (*old.obs_names, *old.action_names)}
     labels = {**old.labels, **{new: old.labels[name] for new, name in added.items() if name in old.labels}}
-    description = dataclasses.replace(old, obs_names=(*old.obs_names, *added), labels=labels)
+    description = dataclasses.replace(
+        old, obs_names=(*old.obs_names[:own], *added, *old.obs_names[own:]), labels=labels
+    )
     stacked = dataclasses.replace(data, obs=obs, next_obs=next_obs, observation_space=space, description=description)
     return stacked[data.is_start[first] | (index - first >= history - 1)]

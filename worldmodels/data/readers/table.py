@@ -37,6 +37,7 @@ def read_table(
     truncated: str | None = None,
     episode: str | None = None,
     time: str | None = None,
+    given: Names | None = None,
     ends: Literal["terminated", "truncated"] | None = None,
     history: int = 1,
     drop_bad_rows: bool = False,
@@ -53,8 +54,9 @@ def read_table(
 ) -> Transitions:
     """Read CSV, TSV, Parquet, JSON Lines, .xlsx, a pandas or Polars frame, or a list of these.
 
-    The arguments from `obs` to `time` name columns; docs/logs.md has the rules. `path` is another name for `source`.
+    The arguments from `obs` to `given` name columns; docs/logs.md has the rules. `path` is another name for `source`.
     Without `next_obs`, the episode's next row is used. `ends` says what an episode's end without a flag means.
+    `given` columns are supplied by the world and controlled by nobody, such as the weather; they end the observation.
     `history` puts that many steps' states, and the actions between them, into each observation.
     `drop_bad_rows` skips rows with a blank or unreadable cell, without joining their neighbours.
     Printing the result shows how each column was read and what became of each row.
@@ -64,6 +66,7 @@ def read_table(
     chosen = (episode, time, terminated, truncated, reward, next_obs, action, obs)
     names = dict(zip(_ROLES, map(_listed, chosen), strict=True))
     _check_request(names, ends, history, interval)
+    supplied = _checked_given(_listed(given), names)
     dialect = Dialect(
         encoding=encoding,
         sheet=sheet,
@@ -74,12 +77,14 @@ def read_table(
         missing=None if missing is None else np.ravel(missing).astype(float).tolist(),
     )
     roles = {name: role for role, columns in names.items() for name in columns}
+    roles |= dict.fromkeys(supplied, "obs")
     kinds = {name: _ROLES[role] for name, role in roles.items()} | dict.fromkeys(names["time"], _ROLES["time"])
     twins = {later: now for later, now in zip(names["next_obs"], names["obs"], strict=False) if roles[later] != "obs"}
     with workspace() as (db, folder):
         tables, skipped = _open(path if source is None else source, kinds, dialect, db, folder)
         cells = read_cells(tables, kinds, twins, dialect)
         _check_numbers(cells, roles, dialect)
+        names["obs"] = names["obs"] + supplied
         title = tables[0].name + (f" and {len(tables) - 1:,} more" if len(tables) > 1 else "")
         try:
             links = link_rows(_log(cells, names), ends, drop_bad_rows=drop_bad_rows, interval=interval)
@@ -89,6 +94,7 @@ def read_table(
         except ValueError as error:
             raise ValueError(f"{title}: {error}") from None
     description = _describe(cells, names, links, Path(title).name)  # folders would travel with a shared model
+    description = dataclasses.replace(description, given=sum(cells.columns[name].width for name in supplied))
     data = _transitions(cells, names, links, description, choose_time_limit(time_limit, links.longest))
     notes = [*skipped, *links.warnings]
     if not names["next_obs"] and len(jumps := suspected_resets(data)):
@@ -126,6 +132,22 @@ def _check_request(names: dict[str, list[str]], ends: str | None, history: int, 
     for role, columns in names.items():
         if _ROLES[role] != "value" and len(columns) > 1:
             raise ValueError(f"{role} takes one column, got {columns}. Combine them into one.")
+
+
+def _checked_given(given: list[str], names: dict[str, list[str]]) -> list[str]:
+    """A column that is in `obs` too moves to the end. One may also be the time, as the hour of a day is."""
+    if both := set(given) & {*names["action"], *names["reward"], *names["next_obs"]}:
+        raise ValueError(
+            f"{min(both)!r} is given, so it cannot also be an action, a reward or a next_obs. Name it once."
+        )
+    own = [name not in given for name in names["obs"]]
+    if not any(own):
+        raise ValueError(
+            "Every column of obs is given, which leaves nothing to predict. Name the plant's state in obs."
+        )
+    for role in ("obs", "next_obs"):
+        names[role] = [name for name, is_own in zip(names[role], own, strict=False) if is_own]
+    return list(dict.fromkeys(given))
 
 
 def _open(
@@ -194,7 +216,9 @@ def _log(cells: Cells, names: dict[str, list[str]]) -> Log:
         episode=single("episode"),
         time=time,
         time_of_day=bool(clock and clock.kind == "time of day"),
-        states=(np.hstack(parts("obs")), np.hstack(parts("next_obs"))) if names["next_obs"] else None,
+        states=(np.hstack(parts("obs")[: len(names["next_obs"])]), np.hstack(parts("next_obs")))
+        if names["next_obs"]
+        else None,
         file_starts=cells.starts,
     )
 
@@ -236,7 +260,11 @@ def _transitions(
         del cells.columns[name]  # to make room
     rows = links.rows
     states = [(names["obs"], rows), (names["next_obs"] or names["obs"], links.next_rows)]
-    observation_space, (obs, next_obs) = typed_columns(*_gather(cells, states))
+    both = _gather(cells, states)
+    if names["next_obs"] and (given := description.given):  # these have no columns of their own for the next values
+        later = np.arange(len(rows)) + np.r_[np.diff(links.chain) == 0, False]
+        both[1] = np.c_[both[1], both[0][later, -given:]]
+    observation_space, (obs, next_obs) = typed_columns(*both)
     actions = _gather(cells, [(names["action"], rows)]) if names["action"] else [np.zeros((len(rows), 1), np.int64)]
     action_space, (action,) = typed_columns(*actions, bounded=True)
     return Transitions(
