@@ -27,7 +27,7 @@ def test_windows_stay_inside_their_episode():
     _, record, (row, age, free) = random_problem()
     assert (record.chain[row] == record.chain[row - age]).all()
     assert (age[0] == 0).all()
-    assert free.max() == 6
+    assert 0 < free.max() <= 6
 
 
 def test_the_jacobian_matches_finite_differences():

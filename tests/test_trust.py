@@ -58,7 +58,7 @@ def test_fit_and_estimate_return_warn_of_hidden_state():
         gym.make("CartPole-v1"), lambda obs: obs[[0, 2]], gym.spaces.Box(-5, 5, (2,))
     )
     with pytest.warns(ModelWarning, match="does not hold the whole state"):
-        model = wm.fit(wm.collect(env, 3000, seed=0), steps=300, seed=0, progress=False)
+        model = wm.fit(wm.collect(env, 3000, seed=0), steps=300, memory=False, seed=0, progress=False)
     assert "whole state" in wm.estimate_return(None, model).warnings[0]
 
 

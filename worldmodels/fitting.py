@@ -29,7 +29,7 @@ from worldmodels.model.replay import Replay
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.training.job import Job
 
-_LEAST_TO_SCORE = 200
+_LEAST_TO_SCORE, _LEAST_STEPS = 200, 100
 _OF_FIT = "init", "memory", "seed"
 
 
@@ -122,7 +122,7 @@ def fit(
         reason=reason,
     )
     if signals is not None and (explained or earlier or memory is True) and not job.interrupt:
-        if None in explained or (earlier and earlier.filter.model.outputs > len(signals.outputs)):
+        if list(explained) == [None] or (earlier and earlier.filter.model.outputs > len(signals.outputs)):
             signals = signals.with_reward(data.reward)
         fitted = dataclasses.replace(fitted, memory=fit_memory(fitted, data, signals, family, config, job, earlier))
     if job.interrupt:
@@ -183,6 +183,8 @@ def _signals(
     if memory is False:
         return None
     cause: str | None
+    if memory == "auto" and (options.steps or _LEAST_STEPS) < _LEAST_STEPS and not (previous and previous.memory):
+        return None  # the errors of so short a fit say nothing of the world
     if (family and family.accumulates) or options.recipe == "paper":
         signals, cause = None, "a table and the paper's recipe have none; fit 'density' with the default recipe"
     else:

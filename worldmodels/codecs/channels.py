@@ -49,7 +49,7 @@ class Channels:
         unscaled = cls(*kinds, np.zeros(1), np.ones(1))
         if len(unscaled) > MOST_SIGNALS:
             return None
-        raw = unscaled(after)
+        raw = unscaled(np.r_[now, after])
         return cls(*kinds, raw.mean(axis=0), np.where(np.arange(len(unscaled)) < len(amounts), spread(raw), 0.5))
 
     def __len__(self) -> int:

@@ -48,6 +48,8 @@ def free_runs(
     usable = np.flatnonzero(data.is_start[first] | (behind >= min(_WARM_UP, np.median(behind))))
     starts = np.sort(rng.permutation(usable)[:_ORIGINS])
     are_numbers = features.size <= _MOST_COLUMNS and not any(features.categories)
+    if model.memory is not None:  # its filter knows whole numbers that are amounts, though their space is one of ids
+        are_numbers |= len(model.memory.filter.columns) > 0 and not model.description.labels
     draws, longest = (
         _DRAWS if are_numbers else _DRAWS_OF_PICTURES,
         min(HORIZONS[-1], int((last - np.arange(len(data)))[starts].max()) + 1),

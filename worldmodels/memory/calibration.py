@@ -87,10 +87,31 @@ def calibrated(
     if np.median(own_errors[:, -1].mean(axis=0) / errors[:, -1].mean(axis=0).clip(1e-300)) < _CLEARLY:
         calibration, errors, memory = own, own_errors, replace(memory, network=_with(memory.network, own))
     members, gains = rng.integers(memory.filter.model.members, size=len(rows)), np.ones(len(columns))
-    for _ in range(2):
+
+    def shortfall(memory: Memory) -> np.ndarray:
+        """(origins, horizons, columns): each error over half the width of its band."""
         draws = drawn(memory, members)
         reach = np.quantile(np.abs(draws - draws.mean(axis=1, keepdims=True)), _LEVEL, axis=1, method="weibull")
-        needed = np.quantile(errors / reach.clip(1e-300), _LEVEL, axis=(0, 1))
+        return errors / reach.clip(1e-300)
+
+    def tilt(memory: Memory) -> float:
+        """How differently the bands of short and of long forecasts are off, which no one gain could mend."""
+        short, long = (
+            np.quantile(part, _LEVEL, axis=(0, 1)).clip(1e-3, 1e3)
+            for part in np.array_split(shortfall(memory), 2, axis=1)
+        )
+        return float(np.abs(np.log(long / short)).mean())
+
+    if len(horizons) > 1 and memory.filter.drift.any():
+        memory = min(
+            (
+                replace(memory, filter=replace(memory.filter, drift=share * memory.filter.drift))
+                for share in (1, 0.5, 0)
+            ),
+            key=tilt,
+        )
+    for _ in range(2):
+        needed = np.quantile(shortfall(memory), _LEVEL, axis=(0, 1))
         gains = np.where(is_free & (needed > 0), gains * needed.clip(0.5, 2), 1).clip(*_GAINS)
         memory = replace(memory, network=_with(memory.network, replace(calibration, spread_gain=gains.tolist())))
     return memory

@@ -48,7 +48,7 @@ def what_the_past_explains(
     """
     if len(data) < _LEAST_TO_JUDGE:
         return {}
-    signals = signals.with_reward(data.reward) if np.ptp(data.reward) else signals
+    signals = signals.with_reward(data.reward, actions=0) if np.ptp(data.reward) else signals
     record, outputs = signals.record, signals.outputs
     count = min(_PROBED_ROWS, _PROBED_VALUES // (record.outputs.shape[1] + record.inputs.shape[1]))
     rows = np.unique(np.linspace(0, len(data) - 1, max(count, 2000)).astype(np.int64))
@@ -120,16 +120,27 @@ def fit_memory(
         job.interrupt = inner.interrupt
         if job.interrupt:
             return None
-        whole = predicted[(after[:, predicted] % 1 == 0).all(axis=0)]
+        ticks = np.array([_ticks(values) if column in predicted else 0 for column, values in enumerate(after.T)])
         memory = Memory(
             filters.final,
             centred(network, predicted, relative),
             data.observation_space,
             limits,
-            whole,
+            ticks,
             relative,
         )
         return calibrated(replace(model, memory=memory), data, filters, found.fold, found.reacts, rng)
+
+
+def _ticks(values: np.ndarray) -> float:
+    """How many values lie in one unit, if all lie on a grid through 0; else 0."""
+    if not (values % 1).any():
+        return 1.0
+    gaps = np.diff(np.unique(values))
+    ticks = float(f"{1 / gaps.min():.4g}")
+    return (
+        ticks if len(gaps) < len(values) / 2 and np.abs(values * ticks - np.rint(values * ticks)).max() < 0.01 else 0.0
+    )
 
 
 def _questions(
@@ -161,7 +172,7 @@ def _questions(
     )
     after, limits = np.c_[steps.next_obs[rows, :own], steps.obs[rows, own:]] - asked.origin, limits.copy()
     # An exact value that drew nearby predictions to itself would bias the filter, and then hold it there. A trace of
-    # noise keeps the network from finding any; limits and whole numbers are kept by clipping and rounding.
+    # noise keeps the network from finding any; limits and a sensor's steps are kept by clipping and rounding.
     misses, limits[:, relative] = (after - asked.obs)[:, filter_.columns], [[-np.inf], [np.inf]]
     after[:, filter_.columns] += 1e-5 * misses.std(axis=0) * rng.normal(size=misses.shape)
     features = gym.spaces.Box(-np.inf, np.inf, asked.action[1].shape[1:], np.float64)

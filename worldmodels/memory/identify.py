@@ -17,16 +17,18 @@ from worldmodels.memory.signals import Signals
 from worldmodels.memory.simulate import simulate
 from worldmodels.memory.subspace import Subspace, least_squares
 from worldmodels.memory.windows import Windows, draw_windows
-from worldmodels.nets.state_space import StateSpace
+from worldmodels.nets.state_space import FAR, StateSpace
 
-WORK = 3.5e11  # in `work_of`'s units: a count and not a clock, so that one seed gives one model
-_FOLDS, _FEW_ROWS, _MEMBERS_OF_MANY_ROWS = 5, 5000, 3
+WORK = 5.5e11  # in `work_of`'s units: a count and not a clock, so that one seed gives one model
+_FOLDS, _FEW_ROWS, _MEMBERS_OF_MANY_ROWS = 5, 5000, 4
 _WARM_UP, _SHORTEST, _LONGEST, _MOST_HIDDEN_STATES = 64, 4, 512, 32
 # In the log of the errors' size: what is worth a larger model, what surely is, and what marks a member that failed.
 _GAIN, _LARGE_GAIN, _FAILED = 0.01, 0.15, 0.3
 _PATIENCE, _PRECISION, _FROZEN = 8, 6.0, 1e30
 _MOST_INTEGRATORS = 4  # outputs tried
 _LEAST_EVIDENCE = 3000  # the fewer the rows, the stronger the least prior
+_PRICE = 0.2  # of a weight for each row: of many tries, a large model wins a fold by luck
+_DIVERGES = 10.0  # the price of a filter that is unstable
 _REACTIVE = 0.1  # the share of the actions' variance that earlier surprises may explain
 
 
@@ -77,7 +79,8 @@ class Identification:
                 self._fitted(judge, self._problem(size=self.size * (2 if is_small else 6)), precision, 12)[0]
             )
         losses = np.array([common.losses_of(model)[0] for model in members]) / len(self.floor)
-        losses[self._run_away(members)] = np.inf
+        reach = np.array([self._reach(model, 4 * _LONGEST) for model in members])
+        losses[reach > 10 * max(reach.min(), 1)] = np.inf
         kept = itertools.compress(members, losses <= (np.median(losses) if is_small else losses.min()) + _FAILED)
         size = max(model.states for model in members), max(model.hidden.shape[2] for model in members)
         ensembles = (
@@ -85,15 +88,15 @@ class Identification:
         )
         return Identified(next(ensembles), next(ensembles), self.fold, self.integrates, reacts)
 
-    def _run_away(self, members: list[StateSpace]) -> np.ndarray:
-        """Which members leave the others behind on long runs, under logged inputs in an order that they never had."""
-        rows = (self.rng.integers(len(self.record), size=(_LONGEST // 16, 1, 64)) + np.arange(64)[:, None]) % len(
-            self.record
+    def _reach(self, model: StateSpace, steps: int, *, free: bool = True) -> float:
+        """How far its outputs get on long runs through logged pieces, in an order that they never had."""
+        firsts, age = (
+            self.rng.integers(len(self.record), size=(steps // 64, 1, 16)),
+            np.arange(steps)[:, None].repeat(16, 1),
         )
-        age = np.arange(4 * _LONGEST)[:, None].repeat(64, axis=1)
-        runs = (simulate(model, self.record, Windows(rows.reshape(age.shape), age, age)) for model in members)
-        reach = np.array([np.abs(run.next_states[..., : len(self.floor)]).max() for run in runs])
-        return reach > 10 * max(reach.min(), 1)
+        rows = (firsts + np.arange(64)[:, None]).reshape(age.shape) % len(self.record)
+        run = simulate(model, self.record, Windows(rows, age, age * free))
+        return float(np.abs(run.next_states[..., : len(self.floor)]).max())
 
     def _linear_models(self) -> list[StateSpace]:
         """Those of the order past which little is gained, and of that past which nothing is."""
@@ -184,7 +187,8 @@ class Identification:
 
         def tried(model: StateSpace, precision: float, iterations: int = 30) -> _Candidate:
             model = self._fitted(model, self._problem(fold), precision, iterations)[0]
-            price = len(model.weights) / len(self.record)  # Akaike's: of many tries, one wins a fold by luck
+            price = _PRICE * len(model.weights) / len(self.record)
+            price += _DIVERGES * (self._reach(model, _LONGEST, free=False) > FAR / 10)
             return _Candidate(judging.losses_of(model)[1] + price, model, precision)
 
         def changed(model: StateSpace, *moves: growth.Move) -> StateSpace:

@@ -1,5 +1,6 @@
 """Does the past explain what a memoryless model gets wrong? A test that costs a small part of any fit."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from worldmodels.memory.subspace import least_squares
 from worldmodels.memory.windows import Record
 
 _LAGS, _CHOSEN, _BLOCKS, _MOST_FEATURES = 32, 16, 16, 128
+_FEW_SIGNALS = 16
 _SURE = 2.75  # standard errors
 # A network's own errors are smooth, and so are foretold a little by the errors before them. A gain counts if it is a
 # real share of all that happens in a step, or else most of what the model misses.
@@ -38,8 +40,11 @@ def probe(
     if not (evidence := _evidence(record, rows, errors, is_news, present)).matters.any():
         return evidence
     # Where the state is shown, the past is a nonlinear function of the present, and helps a model that is too weak.
-    slopes = rng.normal(size=(present.shape[1], min(_MOST_FEATURES, len(rows) // 30))) / np.sqrt(present.shape[1])
-    return _evidence(record, rows, errors, is_news, np.c_[present, np.tanh(present @ slopes)])
+    values, room = present[:, errors.shape[1] :].clip(-3, 3), min(_MOST_FEATURES, len(rows) // 30)
+    terms = np.array(list(itertools.combinations_with_replacement(range(values.shape[1]), 3)))
+    terms = rng.permutation(terms)  # a factor may be the column of ones, and terms of low degree go first
+    terms = terms[np.argsort((terms < values.shape[1] - 1).sum(axis=1), kind="stable")][values.shape[1] :][:room]
+    return _evidence(record, rows, errors, is_news, np.c_[present, values[:, terms].prod(axis=2)])
 
 
 def _evidence(
@@ -50,6 +55,10 @@ def _evidence(
     earlier = rows[:, None] - np.minimum(lags, record.behind[rows, None])
     past = np.c_[record.outputs, record.inputs].astype(np.float32)[earlier].reshape(len(rows), -1)
     past = np.concatenate([past, record.inputs[rows][:, is_news]], axis=1, dtype=np.float32)
+    if np.count_nonzero(~is_news) > 0 and record.outputs.shape[1] * (1 + len(is_news)) <= _FEW_SIGNALS:
+        # What was seen may only decide which action is the right one.
+        seen = record.outputs.astype(np.float32)[earlier].reshape(len(rows), -1, 1)
+        past = np.c_[past, (seen * record.inputs[rows][:, None, ~is_news].astype(np.float32)).reshape(len(rows), -1)]
     present32, errors = present.astype(np.float32), errors - present @ least_squares(present, errors, 1e-9)
     past -= present32 @ (np.linalg.pinv(present.T @ present, 1e-7, hermitian=True) @ (present32.T @ past)).astype(
         np.float32

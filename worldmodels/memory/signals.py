@@ -15,12 +15,13 @@ from worldmodels.model.memory import Steps
 from worldmodels.nets.state_space import FAR
 
 _PILE = 5  # an extreme value is a limit if it occurs this many times as often as those next to it
+_REWARDED_ACTIONS = 3
 _EXACT, _SURE_FLAG = 2e-3, 0.03  # errors below these shares of a step's spread, and of a flag, are no better
 
 
 @dataclass(frozen=True, eq=False)
 class Signals:
-    """The last output is the reward, if the record has one more than `outputs`. The filter never sees it."""
+    """Any outputs of the record beyond `outputs` come from the reward. The filter never sees those."""
 
     steps: Steps
     domain: ColumnDomain
@@ -57,9 +58,12 @@ class Signals:
         record = Record(outputs(steps.obs), inputs(drivers), outputs(steps.next_obs), steps.chain, steps.at_start)
         return cls(steps, domain, outputs, inputs, record)
 
-    def with_reward(self, reward: np.ndarray) -> Self:
-        record, reward = self.record, (reward - reward.mean()) / spread(reward)
-        outputs, next_outputs = np.c_[record.outputs, np.zeros(len(record))], np.c_[record.next_outputs, reward]
+    def with_reward(self, reward: np.ndarray, actions: int = _REWARDED_ACTIONS) -> Self:
+        """Also its products with a few actions: what was seen may only decide which action pays."""
+        record, signals = self.record, self.record.inputs[:, self.of_action][:, :actions]
+        rewards = (reward - np.median(reward))[:, None] * np.c_[np.ones(len(record)), signals]
+        rewards = (rewards - rewards.mean(axis=0)) / spread(rewards)
+        outputs, next_outputs = np.c_[record.outputs, 0 * rewards], np.c_[record.next_outputs, rewards]
         return replace(self, record=replace(record, outputs=outputs, next_outputs=next_outputs))
 
     @property

@@ -14,6 +14,21 @@ def least_squares(design: np.ndarray, target: np.ndarray, ridge: float = 1e-12) 
     return np.linalg.solve(gram + ridge * np.diag(np.diag(gram) + 1e-6 * len(design)), design.T @ target)
 
 
+def kalman_gain(dynamics: np.ndarray, seen: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """[states, seen], by the Riccati recursion. Unlike a gain that is fitted freely, it makes a stable filter.
+
+    `covariance` is that of the states' noise and the sensors' together.
+    """
+    states, error = len(dynamics), np.eye(len(dynamics))
+    covariance = covariance + np.diag(1e-3 * covariance.diagonal() + 1e-14)
+    for _ in range(200):
+        cross = dynamics @ error[:, seen] + covariance[:states, states:]
+        gain = np.linalg.solve(error[np.ix_(seen, seen)] + covariance[states:, states:], cross.T).T
+        error = dynamics @ error @ dynamics.T + covariance[:states, :states] - gain @ cross.T
+        error = ((error + error.T) / 2).clip(-1e12, 1e12)
+    return gain
+
+
 class Subspace:
     """The directions of the past that say most about the future, from which a model of any order is read off."""
 
@@ -47,6 +62,9 @@ class Subspace:
         state, following = self._past(rows) @ to_state, self._past(rows, 1) @ to_state
         innovation = (record.outputs[rows] - state[:, :outputs]) * self.observed
         output = least_squares(np.c_[state, record.inputs[rows], np.ones(len(rows)), innovation], following - state)
+        seen, driven = np.flatnonzero(self.observed), np.c_[state, record.inputs[rows], np.ones(len(rows))]
+        noise = np.c_[following - state - driven @ output[:-outputs], innovation[:, seen]]
+        output[-outputs + seen] = kalman_gain(np.eye(states) + output[:states].T, seen, noise.T @ noise / len(rows)).T
         output = np.r_[output, np.zeros((outputs, states))]
         initial = least_squares(np.c_[record.outputs[rows] * self.observed, np.ones(len(rows))], state, 1e-6)
         starts = initial * (np.arange(states) < outputs) if record.at_start.sum() > 1 else initial

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_LEAST_STEPS, _FILTERED_SHARE = 96, 0.15
+
 
 @dataclass(frozen=True, eq=False)
 class Record:
@@ -47,12 +49,13 @@ class Windows(NamedTuple):
 def draw_windows(record: Record, size: int, warm_up: int, horizon: int, rng: np.random.Generator) -> Windows:
     """About `size` steps in windows that are filtered for up to `warm_up` steps, and then run free for `horizon`."""
     warm_up = max(2, min(warm_up, record.usual_length // 2))
-    length = warm_up + horizon
-    count = 2 * size // min(length, record.usual_length) + 2
+    length = max(warm_up + horizon, _LEAST_STEPS)
+    count = 2 * size // min(warm_up // 3 + horizon, record.usual_length) + 2
     # A window is drawn by its middle and then moved inside its chain, so the ends of a chain get their share.
     middle = rng.permutation((np.arange(count) + rng.random(count)) * len(record) / count).astype(np.int64)
     filtered = rng.integers(max(2, warm_up // 3), warm_up + 1, count)
-    lengths = np.minimum(filtered + horizon, (record.behind + record.ahead)[middle])
+    filtered[rng.random(count) < _FILTERED_SHARE] = length  # only a long run shows that a filter is slowly diverging
+    lengths = np.minimum(np.minimum(filtered + horizon, length), (record.behind + record.ahead)[middle])
     before = np.clip(lengths // 2, lengths - record.ahead[middle], record.behind[middle])
     # Where windows are whole episodes, some must still begin in the middle of one.
     skipped = np.where(rng.random(count) < 0.25, rng.integers(lengths // 2 + 1), 0) * (before == record.behind[middle])

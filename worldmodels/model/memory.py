@@ -142,7 +142,8 @@ class Filter:
 
     def _signals(self, obs: np.ndarray) -> np.ndarray:
         signals = self.outputs(obs)
-        return signals if signals.shape[1] == self.model.outputs else np.c_[signals, np.zeros(len(obs))]
+        unseen = self.model.outputs - signals.shape[1]
+        return np.concatenate([signals, np.zeros((len(obs), unseen))], axis=1) if unseen else signals
 
     @cached_property
     def _other_signals(self) -> np.ndarray:
@@ -177,8 +178,8 @@ class Memory:
     network: NeuralDynamics  # its observation is a flat prediction, and its action is (action, features)
     observation_space: gym.Space
     limits: np.ndarray  # (2, columns): the space's bounds, or tighter ones at which the data piles up
-    whole: np.ndarray  # the columns that hold whole numbers
-    relative: np.ndarray  # those that integrate, so that the network need not know their level
+    ticks: np.ndarray  # how many of a sensor's values lie in one unit of each column, or 0 if any may
+    relative: np.ndarray  # the columns that integrate, so that the network need not know their level
 
     def sample(
         self, memory: np.ndarray, obs: Batch, action: Batch, next_given: Any, rng: np.random.Generator
@@ -186,9 +187,11 @@ class Memory:
         expected, features, following, origin = self.ask(memory, obs, action, next_given)
         drawn, *rest = self.network.sample(expected, features, rng)
         if len(self.relative):
-            drawn = np.minimum(np.maximum(drawn + origin, self.limits[0]), self.limits[1])
-        if len(self.whole):
-            drawn[:, self.whole] = drawn[:, self.whole].round()
+            drawn += origin
+        for column, ticks in self._grids:
+            drawn[:, column] = np.rint(drawn[:, column] * ticks) / ticks
+        if len(self.relative) or self._grids:
+            drawn = np.minimum(np.maximum(drawn, self.limits[0]), self.limits[1])
         return Outcome(self._layout.write(drawn), *rest), following
 
     def ask(self, memory: np.ndarray, obs: Batch, action: Batch, next_given: Any) -> Question:
@@ -199,6 +202,10 @@ class Memory:
     def resampled(self, rng: np.random.Generator) -> Self:
         member = int(rng.integers(self.filter.model.members))
         return replace(self, filter=self.filter.of_member(member), network=self.network.resampled(rng))
+
+    @cached_property
+    def _grids(self) -> list[tuple[int, float]]:
+        return [(column, ticks) for column, ticks in enumerate(self.ticks.tolist()) if ticks]
 
     @cached_property
     def _layout(self) -> ObservationLayout:

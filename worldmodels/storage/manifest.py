@@ -23,7 +23,7 @@ MANIFEST = {
     "networks": "family stochastic has_likelihood action_space codec support architecture weights few_states trainers"
     " redraws posteriors",
     # What a model keeps of the past, and the logged values of its given columns.
-    "memory": "filter network observation_space limits whole relative",
+    "memory": "filter network observation_space limits ticks relative",
     "filter": "outputs inputs given model readout drift usual_miss predicted warm_up",
     "state space": "initial hidden output limits observed",
     "channels": "amounts angles ranges categories values centre scale",
