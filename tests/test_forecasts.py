@@ -33,11 +33,9 @@ def house(log):
 def test_given_columns_end_the_observation_however_the_log_is_read(frame, log, tmp_path):
     assert (log.description.obs_names, log.description.given) == (("$indoor$", "outdoor", "hour"), 2)
     assert str(log).count("given") == 2
-    indoor, cooling, given = (
-        frame[["$indoor$"]].to_numpy(),
-        frame[["cooling"]].to_numpy(),
-        frame[["outdoor", "hour"]].to_numpy(),
-    )
+    indoor = frame[["$indoor$"]].to_numpy()
+    cooling = frame[["cooling"]].to_numpy()
+    given = frame[["outdoor", "hour"]].to_numpy()
     log.save(tmp_path / "log")
     paired = frame.assign(later=frame["$indoor$"].shift(-1))[:-1]
     for other in (

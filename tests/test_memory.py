@@ -89,12 +89,10 @@ def test_an_action_arrives_late_in_each_episode_and_never_in_the_next(late, face
 def test_mpc_uses_the_memory_whether_or_not_its_state_is_passed_back(late):
     task = late.with_task(reward_fn=lambda obs, action, next_obs: -np.abs(next_obs[:, 0] - 0.8))
     for passes_state in (True, False):
-        env, planner, state, levels = (
-            wm.LearnedTransitionEnv(task),
-            wm.MPC(task, horizon=8, outcomes=4, seed=0),
-            None,
-            [],
-        )
+        env = wm.LearnedTransitionEnv(task)
+        planner = wm.MPC(task, horizon=8, outcomes=4, seed=0)
+        state = None
+        levels = []
         obs, _ = env.reset(seed=0)
         for _ in range(40):
             action, state = planner.predict(obs, state if passes_state else None)

@@ -22,14 +22,15 @@ from worldmodels.families import FAMILIES
 from worldmodels.families.auto import NETWORK, choose_family
 from worldmodels.families.base import SHAPE_OPTIONS, Family, FitOptions
 from worldmodels.families.mask_fit import fit_masks
-from worldmodels.memory.fit import fit_memory, obstacle, what_the_past_explains
-from worldmodels.memory.signals import Signals
+from worldmodels.memory.choice import need_for_memory, readable
+from worldmodels.memory.fit import fit_memory
 from worldmodels.model.experience import Experience
 from worldmodels.model.replay import Replay
 from worldmodels.model.world_model import WorldModel, as_model
 from worldmodels.training.job import Job
 
-_LEAST_TO_SCORE, _LEAST_STEPS = 200, 100
+_LEAST_TO_SCORE = 200
+_NO_TABLE = "a table cannot remember"
 _OF_FIT = "init", "memory", "seed"
 
 
@@ -62,47 +63,24 @@ def fit(
     _check_request(data, name, options, previous)
     family, config = check_family(name, options)
     data = _inside_space(_continuing(previous, data) if previous else data)
-    signals = _signals(data, family, config, memory, previous)
-    start, path = previous.dynamics if previous else None, None if checkpoint is None else Path(checkpoint)
-    request = (
-        name,
-        config,
-        memory,
-        data.description.given,
-        seed,
-        data.obs,
-        data.action,
-        data.next_obs,
-        data.reward,
-        data.terminated,
-        data.episode,
-    )
-    fingerprint = joblib.hash((request, data.action_mask, getattr(start, "weights", None))) if path else ""
+    start, earlier = (previous.dynamics, previous.memory) if previous else (None, None)
+    signals, path = readable(data, family, config, memory, earlier), None if checkpoint is None else Path(checkpoint)
+    fingerprint = _fingerprint(data, name, config, memory, seed, getattr(start, "weights", None)) if path else ""
     job, reason = Job(spawn_seeds(seed, 1)[0], _device(device, config), progress, path, fingerprint), ""
     still, rng = held_still(data), np.random.default_rng(job.seed)
     if family is None:
-        family, reason = (
-            (NETWORK, "only a network has a memory") if memory is True else choose_family(still, config, job)
-        )
+        family, reason = (NETWORK, _NO_TABLE) if memory is True else choose_family(still, config, job)
     if len(data) < _LEAST_TO_SCORE and not family.accumulates:
         warnings.warn(
             f"{len(data)} transitions are too few to score a model on held-out data, so its odds are unchecked.",
             SmallDataWarning,
             stacklevel=2,
         )
-    dynamics, earlier = family.fit(still, config, job, start), previous.memory if previous else None
-    explained = (
-        {}
-        if signals is None or earlier or job.interrupt
-        else what_the_past_explains(data, signals, dynamics, np.random.default_rng(job.seed))
-    )
-    if explained:
-        column, share = max(explained.items(), key=lambda entry: entry[1])
-        because = f"it has a memory, since the past explains {share:.0%} of the error "
-        because += f"in {column or 'the reward'} on held-out steps"
-        reason = because if family.accumulates or not reason else f"{reason}; {because}"
-        if family.accumulates:
-            family, dynamics = NETWORK, NETWORK.fit(still, config, job, None)
+    dynamics = family.fit(still, config, job, start)
+    need = need_for_memory(signals, dynamics, memory, earlier, job.seed) if signals and not job.interrupt else None
+    if need and family.accumulates:
+        family, dynamics, reason = NETWORK, NETWORK.fit(still, config, job, None), _NO_TABLE
+    reason = "; ".join(filter(None, [reason, need and need.reason]))
     if progress and reason:
         print(f"fit chose {family.name!r}: {reason}.", file=sys.stderr)
     experience = Experience.of(data, rng, previous.experience if previous else None)
@@ -121,10 +99,8 @@ def fit(
         replay=Replay.of(data) if data.description.given else None,
         reason=reason,
     )
-    if signals is not None and (explained or earlier or memory is True) and not job.interrupt:
-        if list(explained) == [None] or (earlier and earlier.filter.model.outputs > len(signals.outputs)):
-            signals = signals.with_reward(data.reward)
-        fitted = dataclasses.replace(fitted, memory=fit_memory(fitted, data, signals, family, config, job, earlier))
+    if need and not job.interrupt:
+        fitted = dataclasses.replace(fitted, memory=fit_memory(fitted, need.signals, family, config, job, earlier))
     if job.interrupt:
         job.interrupt.partial = fitted  # type: ignore[attr-defined]
         job.interrupt.add_note("The model so far is in this exception's `partial`; continue with fit(data, init=...).")
@@ -151,10 +127,8 @@ def check_family(name: str, options: dict[str, Any]) -> tuple[Family | None, Fit
     """The family, or None for "auto", and its options. An option of None counts as left out."""
     if name not in (*FAMILIES, "auto"):
         raise ValueError(f"Unknown model family {name!r}. Choose one of: auto, {', '.join(FAMILIES)}.")
-    given, recipe = (
-        {key: value for key, value in options.items() if value is not None and key != "memory"},
-        options.get("recipe") or "fast",
-    )
+    given = {key: value for key, value in options.items() if value is not None and key != "memory"}
+    recipe = options.get("recipe") or "fast"
     valid = FAMILIES.get(name, NETWORK).option_names(recipe)
     if unknown := [key for key in given if key not in valid]:
         owner = f"{name!r} with recipe='paper'" if recipe == "paper" else repr(name)
@@ -174,26 +148,9 @@ def _check_request(data: Transitions, name: str, options: dict[str, Any], previo
             raise ValueError(f"init fixes the shape of the networks, so {fixed[0]} cannot be set. Leave it out.")
 
 
-def _signals(
-    data: Transitions, family: Family | None, options: FitOptions, memory: Any, previous: WorldModel | None
-) -> Signals | None:
-    """The data as a filter would read it, unless the model is to have no memory."""
-    if not (isinstance(memory, bool) or memory == "auto"):
-        raise ValueError(f"memory must be 'auto', True or False, got {memory!r}.")
-    if memory is False:
-        return None
-    cause: str | None
-    if memory == "auto" and (options.steps or _LEAST_STEPS) < _LEAST_STEPS and not (previous and previous.memory):
-        return None  # the errors of so short a fit say nothing of the world
-    if (family and family.accumulates) or options.recipe == "paper":
-        signals, cause = None, "a table and the paper's recipe have none; fit 'density' with the default recipe"
-    else:
-        filter_ = previous.memory.filter if previous and previous.memory else None
-        signals = Signals.of(data, (filter_.outputs, filter_.inputs) if filter_ else None)
-        cause = obstacle(signals)
-    if cause and (memory is True or (previous and previous.memory)):
-        raise ValueError(f"This model cannot have a memory: {cause}. Or pass memory=False.")
-    return None if cause else signals
+def _fingerprint(data: Transitions, *request: Any) -> str:
+    rows = data.obs, data.action, data.next_obs, data.reward, data.terminated, data.episode, data.action_mask
+    return str(joblib.hash((request, rows, data.description.given)))
 
 
 def _continuing(previous: WorldModel, data: Transitions) -> Transitions:

@@ -51,10 +51,8 @@ def find_wrap(
         return None
     residual = probe.residuals(change, ~seam)
     near = ~seam & (np.minimum(now - low, high - now) < (high - low) / 10)
-    noise, jumps = (
-        max(np.sqrt(np.square(residual[rows]).mean()) for rows in (~seam, near) if rows.any()),
-        np.abs(residual[seam]),
-    )
+    noise = max(np.sqrt(np.square(residual[rows]).mean()) for rows in (~seam, near) if rows.any())
+    jumps = np.abs(residual[seam])
     guess = max(float(np.median(jumps)), high - low)
     # A jump to a far mode and back differs from a period by the width of the modes, which the range includes.
     candidates = (

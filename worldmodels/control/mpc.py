@@ -116,10 +116,8 @@ class MPC(Planner):
         """Whether two draws of a step differ by more than a small part of the step itself."""
         if self.model.replay is not None:
             return True
-        model, (obs, action, _) = (
-            self.model.with_task(unknown="flag"),
-            batches.take(self.model.experience.examples, slice(256)),
-        )
+        model = self.model.with_task(unknown="flag")
+        (obs, action, _) = batches.take(self.model.experience.examples, slice(256))
         state = model.logged_states.take(slice(batches.size(obs))) if model.memory else State(obs)
         obs, (first, second) = state.obs, (advance(model, state, action, self._rng)[0] for _ in range(2))
         start, one, other = map(batches.as_matrix, (obs, first.next_obs, second.next_obs))

@@ -50,10 +50,8 @@ def free_runs(
     are_numbers = features.size <= _MOST_COLUMNS and not any(features.categories)
     if model.memory is not None:  # its filter knows whole numbers that are amounts, though their space is one of ids
         are_numbers |= len(model.memory.filter.columns) > 0 and not model.description.labels
-    draws, longest = (
-        _DRAWS if are_numbers else _DRAWS_OF_PICTURES,
-        min(HORIZONS[-1], int((last - np.arange(len(data)))[starts].max()) + 1),
-    )
+    draws = _DRAWS if are_numbers else _DRAWS_OF_PICTURES
+    longest = min(HORIZONS[-1], int((last - np.arange(len(data)))[starts].max()) + 1)
     reached, given = np.minimum(starts[:, None] + np.arange(longest), last[starts, None]), given_of(data, data.next_obs)
     later, horizons = reached.repeat(draws, axis=0), np.array([steps for steps in HORIZONS if steps <= longest])
     state = recall(model, data, starts.repeat(draws), rng)
@@ -76,10 +74,8 @@ def free_runs(
             )
         if linear is not None and whole.sum() >= _LEAST_ORIGINS:
             own = linear.shape[2]
-            values, truth = (
-                batches.as_matrix(obs).reshape(len(starts), draws, -1)[whole, :, :own],
-                batches.as_matrix(real)[whole, :own],
-            )
+            values = batches.as_matrix(obs).reshape(len(starts), draws, -1)[whole, :, :own]
+            truth = batches.as_matrix(real)[whole, :own]
             runs[steps] = _free_run(
                 values, linear[whole, steps - 1], truth, batches.as_matrix(data.obs)[:, :own].std(axis=0), rng
             )

@@ -116,10 +116,8 @@ def compare_paths(
     paths = np.zeros((2, *logged.shape, len(signals.names) + 2))
     step = batches.take((data.obs, data.next_obs, data.reward, data.terminated), logged[lasts])
     paths[0, lasts] = np.c_[signals.changes(*step[:2]), step[2], step[3]]
-    rollout, given = (
-        Rollout.starting_at(model, recall(model, data, starts, rng), steps=PATH_STEPS),
-        given_of(model, data.next_obs),
-    )
+    rollout = Rollout.starting_at(model, recall(model, data, starts, rng), steps=PATH_STEPS)
+    given = given_of(model, data.next_obs)
     act: Callable[[Turn], Batch] = following(policy, len(starts)) if policy else replay
     for turn, outcome in rollout.run(
         act,

@@ -90,10 +90,8 @@ class Identification:
 
     def _reach(self, model: StateSpace, steps: int, *, free: bool = True) -> float:
         """How far its outputs get on long runs through logged pieces, in an order that they never had."""
-        firsts, age = (
-            self.rng.integers(len(self.record), size=(steps // 64, 1, 16)),
-            np.arange(steps)[:, None].repeat(16, 1),
-        )
+        firsts = self.rng.integers(len(self.record), size=(steps // 64, 1, 16))
+        age = np.arange(steps)[:, None].repeat(16, 1)
         rows = (firsts + np.arange(64)[:, None]).reshape(age.shape) % len(self.record)
         run = simulate(model, self.record, Windows(rows, age, age * free))
         return float(np.abs(run.next_states[..., : len(self.floor)]).max())
@@ -143,10 +141,8 @@ class Identification:
         """Whether a controller answered the noise. Its later actions then betray that noise to a long free run, which
         would learn the controller backwards in place of the plant."""
         windows = self._problem().windows
-        run, usable = (
-            simulate(model, self.record, windows),
-            (windows.free == 0) & (self.record.ahead[windows.row] > _SHORTEST),
-        )
+        run = simulate(model, self.record, windows)
+        usable = (windows.free == 0) & (self.record.ahead[windows.row] > _SHORTEST)
         usable &= windows.age > 1
         rows, known = windows.row[usable], run.features[usable]
         if not self.signals.of_action.any() or len(rows) < 10 * known.shape[1]:

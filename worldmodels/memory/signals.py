@@ -16,6 +16,7 @@ from worldmodels.nets.state_space import FAR
 
 _PILE = 5  # an extreme value is a limit if it occurs this many times as often as those next to it
 _REWARDED_ACTIONS = 3
+_STRETCHES, _STRETCH = 20, 5000
 _EXACT, _SURE_FLAG = 2e-3, 0.03  # errors below these shares of a step's spread, and of a flag, are no better
 
 
@@ -23,6 +24,7 @@ _EXACT, _SURE_FLAG = 2e-3, 0.03  # errors below these shares of a step's spread,
 class Signals:
     """Any outputs of the record beyond `outputs` come from the reward. The filter never sees those."""
 
+    data: Transitions  # all of it, or long stretches from all over a very large set
     steps: Steps
     domain: ColumnDomain
     outputs: Channels
@@ -35,15 +37,17 @@ class Signals:
         spaces = [leaf_spaces(space).values() for space in (data.observation_space, data.action_space)]
         if any(len(leaf.shape) > 2 or np.prod(leaf.shape) > MOST_SIGNALS for leaves in spaces for leaf in leaves):
             return None
-        (domain, actions), steps = (
-            (ColumnDomain.joined(list(map(ColumnDomain.of, each))) for each in spaces),
-            Steps.of(data),
-        )
+        if len(data) > _STRETCHES * _STRETCH:
+            data = data[
+                (
+                    np.linspace(0, len(data) - _STRETCH, _STRETCHES).astype(np.int64)[:, None] + np.arange(_STRETCH)
+                ).ravel()
+            ]
+        (domain, actions) = (ColumnDomain.joined(list(map(ColumnDomain.of, each))) for each in spaces)
+        steps = Steps.of(data)
         own, sample = steps.obs.shape[1] - data.description.given, slice(None, None, len(data) // 20_000 + 1)
-        drivers, given = (
-            np.c_[steps.action, steps.obs[:, own:], steps.next_obs[:, own:]],
-            ColumnDomain(*(part[own:] for part in domain)),
-        )
+        drivers = np.c_[steps.action, steps.obs[:, own:], steps.next_obs[:, own:]]
+        given = ColumnDomain(*(part[own:] for part in domain))
         outputs, inputs = channels or (
             Channels.fit(steps.obs[sample], steps.next_obs[sample], domain, np.arange(own)),
             Channels.fit(
@@ -56,12 +60,12 @@ class Signals:
         if not outputs or inputs is None:
             return None
         record = Record(outputs(steps.obs), inputs(drivers), outputs(steps.next_obs), steps.chain, steps.at_start)
-        return cls(steps, domain, outputs, inputs, record)
+        return cls(data, steps, domain, outputs, inputs, record)
 
-    def with_reward(self, reward: np.ndarray, actions: int = _REWARDED_ACTIONS) -> Self:
+    def with_reward(self, actions: int = _REWARDED_ACTIONS) -> Self:
         """Also its products with a few actions: what was seen may only decide which action pays."""
         record, signals = self.record, self.record.inputs[:, self.of_action][:, :actions]
-        rewards = (reward - np.median(reward))[:, None] * np.c_[np.ones(len(record)), signals]
+        rewards = (self.data.reward - np.median(self.data.reward))[:, None] * np.c_[np.ones(len(record)), signals]
         rewards = (rewards - rewards.mean(axis=0)) / spread(rewards)
         outputs, next_outputs = np.c_[record.outputs, 0 * rewards], np.c_[record.next_outputs, rewards]
         return replace(self, record=replace(record, outputs=outputs, next_outputs=next_outputs))

@@ -54,10 +54,8 @@ class Forecast:
         return plot_forecast(self, path, truth)
 
     def __repr__(self) -> str:
-        (draws, steps), names = (
-            self.known.shape,
-            self.obs_names[: len(self.obs_names) - self.description.given][:_SHOWN_COLUMNS],
-        )
+        (draws, steps) = self.known.shape
+        names = self.obs_names[: len(self.obs_names) - self.description.given][:_SHOWN_COLUMNS]
         mean, low, high = map(batches.as_matrix, (self.mean, self.quantile(0.05), self.quantile(0.95)))
         rows = [
             [

@@ -27,11 +27,9 @@ class Replay:
     @classmethod
     def of(cls, data: Transitions) -> Self:
         rows, given = slice(-_MOST_ROWS, None), data.description.given
-        now, after, chain = (
-            batches.flat(data.obs)[rows, -given:],
-            batches.flat(data.next_obs)[rows, -given:],
-            data.episode[rows],
-        )
+        now = batches.flat(data.obs)[rows, -given:]
+        after = batches.flat(data.next_obs)[rows, -given:]
+        chain = data.episode[rows]
         ahead, count = np.searchsorted(chain, chain, "right") - np.arange(len(chain)), len(chain)
         last, successor = np.flatnonzero(ahead == 1), np.arange(1, count + 1)
         successor[last] = count + np.arange(len(last))

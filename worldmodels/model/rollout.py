@@ -119,10 +119,8 @@ class Rollout:
         """
         turn = Turn(0, np.arange(self.count), self.obs, self.masks())
         while len(turn.rows):
-            rows, supplied = (
-                None if len(turn.rows) == self.count else turn.rows,
-                None if given is None else given[turn.rows, turn.index],
-            )
+            rows = None if len(turn.rows) == self.count else turn.rows
+            supplied = None if given is None else given[turn.rows, turn.index]
             outcome, truncated = self._advance(act(turn), rng, rows, supplied)
             yield turn, outcome
             going_on = ~(outcome.terminated | truncated)

@@ -73,10 +73,8 @@ def _networks(old: dict[str, Any], action_space: gym.Space) -> Part:
     inputs |= dict.fromkeys(("knee", "origin"), 0 * inputs["centre"]) | {"wraps": np.zeros(len(inputs["centre"]), bool)}
     inputs["fourier_columns"] = readings["waved"].repeat(len(_FREQUENCIES))
     inputs["fourier_frequencies"] = np.tile(_FREQUENCIES, len(readings["waved"]))
-    columns, payoffs = (
-        _columns(encoding["changes"].entries, len(inputs["centre"])),
-        _columns(encoding["payoffs"].entries, 3 + len(inputs["centre"]) + len(encoding["changes"].entries["low"])),
-    )
+    columns = _columns(encoding["changes"].entries, len(inputs["centre"]))
+    payoffs = _columns(encoding["payoffs"].entries, 3 + len(inputs["centre"]) + len(encoding["changes"].entries["low"]))
     parts = [
         part and (_camera(part.entries) if part.kind == "Camera" else Part("tiles", part.entries))
         for part in layout["parts"]

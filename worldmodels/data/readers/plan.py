@@ -22,10 +22,8 @@ def read_plan(path: Path, model: Any) -> tuple[np.ndarray, np.ndarray | None]:
             "This model's log had no named action columns, so a plan cannot name them. Use model.forecast."
         )
     given = about.obs_names[len(about.obs_names) - about.given :]
-    names, dialect = (
-        [*about.action_names, *given],
-        Dialect(labels=[name for name in about.labels if name in (*about.action_names, *given)]),
-    )
+    names = [*about.action_names, *given]
+    dialect = Dialect(labels=[name for name in about.labels if name in (*about.action_names, *given)])
     kinds: Any = dict.fromkeys(names, "value")
     with workspace() as (db, folder):
         cells = read_cells([Table(path, printable(path), kinds, dialect, db, folder / "0")], kinds, {}, dialect)
