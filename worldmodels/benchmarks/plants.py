@@ -167,7 +167,7 @@ def positions_only(seed: int) -> Result:
     model, seconds = timed(fit, data, seed=seed, progress=False)
     controller = compare(hidden_worlds.PDController(), model, env, episodes=50, seed=seed)
     imagined = VecNormalize(VecFrameStack(make_sb3_env(model, 64, seed=seed), 2), norm_obs=False)
-    agent = PPO("MlpPolicy", imagined, **hidden_worlds.STACKED_PPO, seed=seed, device="cpu").learn(250_000)
+    agent = PPO("MlpPolicy", imagined, **hidden_worlds.STACKED_PPO, seed=seed, device="cpu").learn(400_000)
     real = VecFrameStack(DummyVecEnv([hidden_worlds.cartpole_positions] * 20), 2)
     real.seed(10_000 + seed)
     obs: Any = real.reset()

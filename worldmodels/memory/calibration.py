@@ -29,7 +29,9 @@ def centred(network: NeuralDynamics, predicted: np.ndarray, relative: np.ndarray
     origins, shares = np.zeros(len(columns)), np.ones(len(columns))
     for index, column in enumerate(columns):
         options = codec.options(column)
-        if column in predicted and len(options.scale) == 1 and (options.carry[0] or column in relative):
+        # Where far modes weigh enough to pull the prediction off the main one, only the network knows where each lies.
+        is_one_mode = len(options.scale) == 1 or abs(options.centre[0]) < options.scale[0] / 4
+        if column in predicted and is_one_mode and (options.carry[0] or column in relative):
             origins[index], shares[index] = -options.centre[0] / options.scale[0], 0
     return _with(network, Calibration(origins.tolist(), shares.tolist(), [1.0] * len(columns)))
 

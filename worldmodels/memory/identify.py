@@ -19,16 +19,18 @@ from worldmodels.memory.subspace import Subspace, least_squares
 from worldmodels.memory.windows import Windows, draw_windows
 from worldmodels.nets.state_space import FAR, StateSpace
 
-WORK = 5.5e11  # in `work_of`'s units: a count and not a clock, so that one seed gives one model
+WORK = 4.5e11  # in `work_of`'s units: a count and not a clock, so that one seed gives one model
 _FOLDS, _FEW_ROWS, _MEMBERS_OF_MANY_ROWS = 5, 5000, 4
 _WARM_UP, _SHORTEST, _LONGEST, _MOST_HIDDEN_STATES = 64, 4, 512, 32
 # In the log of the errors' size: what is worth a larger model, what surely is, and what marks a member that failed.
-_GAIN, _LARGE_GAIN, _FAILED = 0.01, 0.15, 0.3
+_GAIN, _LARGE_GAIN, _FAILED = 0.01, 0.15, 0.5
 _PATIENCE, _PRECISION, _FROZEN = 8, 6.0, 1e30
 _MOST_INTEGRATORS = 4  # outputs tried
 _LEAST_EVIDENCE = 3000  # the fewer the rows, the stronger the least prior
 _PRICE = 0.2  # of a weight for each row: of many tries, a large model wins a fold by luck
-_DIVERGES = 10.0  # the price of a filter that is unstable
+_DIVERGES = 10.0  # the price of a model that runs away
+_STRESS = 1.5  # times the logged inputs, under which a model of a stable plant must stay stable
+_RUNAWAY = 10.0  # times as far as the steadiest member
 _REACTIVE = 0.1  # the share of the actions' variance that earlier surprises may explain
 
 
@@ -55,6 +57,7 @@ class Identification:
         self.floor, self.spent, self.horizon, rows = signals.floor, 0.0, _SHORTEST, len(signals.record)
         self.fold = np.arange(rows) * (_FOLDS * np.clip(rows // 2000, 2, 8)) // rows % _FOLDS
         self.integrates = np.zeros(len(self.floor), bool)
+        self.is_stable = False
         self.size = int(np.clip(4 * rows, 2000, 8000))
 
     def run(self, earlier: StateSpace | None = None) -> Identified:
@@ -64,6 +67,7 @@ class Identification:
             self._choose_horizon(starts[0])
         starts = [self._fitted(model, self._problem(), 1.0, 15)[0] for model in starts]
         is_small, common = len(self.record) < _FEW_ROWS, self._problem(size=2 * self.size)
+        self.is_stable = self._reach(starts[0], 4 * _LONGEST) < FAR / 10
         starts = self._find_integrators(starts, common)
         judges: list[StateSpace] = []
         members, count = [], 2 * _FOLDS if is_small else _MEMBERS_OF_MANY_ROWS
@@ -78,23 +82,29 @@ class Identification:
             members.append(
                 self._fitted(judge, self._problem(size=self.size * (2 if is_small else 6)), precision, 12)[0]
             )
-        losses = np.array([common.losses_of(model)[0] for model in members]) / len(self.floor)
-        reach = np.array([self._reach(model, 4 * _LONGEST) for model in members])
-        losses[reach > 10 * max(reach.min(), 1)] = np.inf
-        kept = itertools.compress(members, losses <= (np.median(losses) if is_small else losses.min()) + _FAILED)
+        kept = self._sound(members, self.horizon if reacts else min(8 * self.horizon, self.record.usual_length))
         size = max(model.states for model in members), max(model.hidden.shape[2] for model in members)
         ensembles = (
             StateSpace.ensemble([growth.padded(model, *size) for model in each]) for each in (kept, judges[:_FOLDS])
         )
         return Identified(next(ensembles), next(ensembles), self.fold, self.integrates, reacts)
 
+    def _sound(self, members: list[StateSpace], horizon: int) -> list[StateSpace]:
+        """Those that neither run away nor fit badly, on far longer runs than they were trained on."""
+        problem = self._problem(horizon=horizon, size=2 * self.size)
+        losses = np.array([problem.losses_of(model)[0] for model in members]) / len(self.floor)
+        reach = np.array([self._reach(model, 4 * _LONGEST) for model in members])
+        losses[reach > _RUNAWAY * max(reach.min(), 1)] = np.inf
+        return list(itertools.compress(members, losses <= losses.min() + _FAILED))
+
     def _reach(self, model: StateSpace, steps: int, *, free: bool = True) -> float:
-        """How far its outputs get on long runs through logged pieces, in an order that they never had."""
+        """How far its states get on long runs through logged pieces, in a new order, and driven harder if free."""
         firsts = self.rng.integers(len(self.record), size=(steps // 64, 1, 16))
         age = np.arange(steps)[:, None].repeat(16, 1)
         rows = (firsts + np.arange(64)[:, None]).reshape(age.shape) % len(self.record)
-        run = simulate(model, self.record, Windows(rows, age, age * free))
-        return float(np.abs(run.next_states[..., : len(self.floor)]).max())
+        record = replace(self.record, inputs=self.record.inputs * (_STRESS if free else 1))
+        run = simulate(model, record, Windows(rows, age, age * free))
+        return float(np.abs(run.next_states).max())
 
     def _linear_models(self) -> list[StateSpace]:
         """Those of the order past which little is gained, and of that past which nothing is."""
@@ -184,7 +194,9 @@ class Identification:
         def tried(model: StateSpace, precision: float, iterations: int = 30) -> _Candidate:
             model = self._fitted(model, self._problem(fold), precision, iterations)[0]
             price = _PRICE * len(model.weights) / len(self.record)
-            price += _DIVERGES * (self._reach(model, _LONGEST, free=False) > FAR / 10)
+            price += _DIVERGES * any(
+                self._reach(model, _LONGEST, free=free) > FAR / 10 for free in {False, self.is_stable}
+            )
             return _Candidate(judging.losses_of(model)[1] + price, model, precision)
 
         def changed(model: StateSpace, *moves: growth.Move) -> StateSpace:

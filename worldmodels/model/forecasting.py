@@ -21,12 +21,30 @@ if TYPE_CHECKING:
 _MOST_BYTES = 8 << 30
 
 
+class _Antithetic(np.random.Generator):
+    """Neighbouring paths get opposite noise. Each is still a fair draw, and their mean is far steadier."""
+
+    def standard_normal(self, *args: Any, **options: Any) -> Any:
+        return _paired(super().standard_normal(*args, **options), -1, options)
+
+    def standard_exponential(self, *args: Any, **options: Any) -> Any:
+        return _paired(super().standard_exponential(*args, **options), 1, options)
+
+
+def _paired(noise: np.ndarray, sign: int, options: dict[str, Any]) -> np.ndarray:
+    if "out" in options:  # the compiled step's own arrays, which have a row for each path
+        noise[1::2] = sign * noise[:-1:2]
+    return noise
+
+
 def forecast(model: "WorldModel", past: Any, actions: Batch, given: Any, draws: int, seed: int | None) -> Forecast:
-    actions, rng = as_batch(model.action_space, actions, "actions", bounded=False), np.random.default_rng(seed)
+    actions, rng = as_batch(model.action_space, actions, "actions", bounded=False), _Antithetic(np.random.PCG64(seed))
     if not (steps := batches.size(actions)):
         raise ValueError("actions is empty. Pass one action for each step to come.")
     require_count("draws", draws, most=_MOST_BYTES // (steps * (batches.row_bytes(model.experience.starts) + 10)))
     state, past_obs, past_actions = _present(model, past, draws, rng)
+    if model.memory is not None:  # a pair must also follow one member
+        state = state.take(np.arange(draws) // 2 * 2)
     if given is not None:
         given = np.broadcast_to(_checked_given(model, given, steps), (draws, steps, model.description.given))
     elif model.replay is not None:

@@ -55,7 +55,8 @@ class Question(NamedTuple):
 class Filter:
     """Its state is one row of numbers for each copy, and sums up all that came before the present observation.
 
-    The row holds the state-space model's state, running means of the innovations, a 1, whether the copy began at
+    The row holds the state-space model's state, running means of the innovations, what rounding took off a drawn
+    observation, a 1, whether the copy began at
     an episode's start, the member of the ensemble that it follows, and its age.
     """
 
@@ -84,11 +85,13 @@ class Filter:
         )
         following = memory @ self._carry
         following[:, :states] = model.step(memory[:, :states], inputs, innovation, age, member).next_state
-        following[:, states:_ONE] += np.minimum(np.maximum(innovation, -self.usual_miss), self.usual_miss) @ self._gains
+        following[:, self._means] += np.minimum(np.maximum(innovation, -self.usual_miss), self.usual_miss) @ self._gains
         return following
 
     def innovation(self, memory: np.ndarray, obs: np.ndarray) -> np.ndarray:
-        return (self._signals(obs) - memory[:, : self.model.outputs]) * self.model.observed
+        return (
+            self._signals(obs) + memory[:, self._means.stop : _ONE] - memory[:, : self.model.outputs]
+        ) * self.model.observed
 
     def is_surprised(self, memory: np.ndarray, obs: np.ndarray) -> np.ndarray:
         """Whether `obs` is too far from what a settled filter expects to be of the same episode."""
@@ -126,9 +129,13 @@ class Filter:
             origin[:, relative], expected[:, relative] = expected[:, relative], 0
         return Question(expected, (action, np.concatenate(features, axis=1)), following, origin)
 
+    def note_rounding(self, memory: np.ndarray, drawn: np.ndarray, shown: np.ndarray) -> None:
+        """A draw holds the sensor's rounding as noise already. Rounded again, it would bias a plant that integrates."""
+        memory[:, self._means.stop : _ONE] = self._signals(drawn) - self._signals(shown)
+
     def parts(self, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The state-space model's state, the running means, and the age."""
-        return memory[:, : self.model.states], memory[:, self.model.states : _ONE], memory[:, _AGE]
+        return memory[:, : self.model.states], memory[:, self._means], memory[:, _AGE]
 
     def given_of(self, obs: np.ndarray) -> np.ndarray:
         return obs[:, obs.shape[1] - self.given :]
@@ -146,6 +153,10 @@ class Filter:
         return np.concatenate([signals, np.zeros((len(obs), unseen))], axis=1) if unseen else signals
 
     @cached_property
+    def _means(self) -> slice:
+        return slice(self.model.states, self.model.states + len(self.drift))
+
+    @cached_property
     def _other_signals(self) -> np.ndarray:
         amounts = self.predicted[self.predicted < len(self.outputs.amounts)]
         return np.setdiff1d(np.arange(self.model.outputs + self.readout.shape[2]), amounts)
@@ -157,7 +168,11 @@ class Filter:
     @cached_property
     def _carry(self) -> np.ndarray:
         """What of a row lasts to the next step: the means fade, and the age grows."""
-        carry = np.diag(np.r_[np.zeros(self.model.states), 1 - self._gains.sum(axis=0), np.ones(-_ONE)])
+        carry = np.diag(
+            np.r_[
+                np.zeros(self.model.states), 1 - self._gains.sum(axis=0), np.zeros(self.model.outputs), np.ones(-_ONE)
+            ]
+        )
         carry[_ONE, _AGE] = 1
         return carry
 
@@ -166,7 +181,9 @@ class Filter:
         """From a row to the predicted outputs and the shared features, for all members side by side."""
         model = self.model
         weights = np.zeros((len(self._carry), model.members, model.outputs + self.readout.shape[2]))
-        weights[:_ONE, :, : model.outputs] = np.r_[np.eye(model.states, model.outputs), self.drift][:, None]
+        weights[: self._means.stop, :, : model.outputs] = np.r_[np.eye(model.states, model.outputs), self.drift][
+            :, None
+        ]
         weights[[*range(model.states), _ONE], :, model.outputs :] = self.readout.swapaxes(0, 1)
         return weights.reshape(len(weights), -1)
 
@@ -187,11 +204,12 @@ class Memory:
         expected, features, following, origin = self.ask(memory, obs, action, next_given)
         drawn, *rest = self.network.sample(expected, features, rng)
         if len(self.relative):
-            drawn += origin
-        for column, ticks in self._grids:
-            drawn[:, column] = np.rint(drawn[:, column] * ticks) / ticks
-        if len(self.relative) or self._grids:
-            drawn = np.minimum(np.maximum(drawn, self.limits[0]), self.limits[1])
+            drawn = self._within_limits(drawn + origin)
+        if self._grids:
+            exact = drawn.copy()
+            for column, ticks in self._grids:
+                drawn[:, column] = np.rint(drawn[:, column] * ticks) / ticks
+            self.filter.note_rounding(following, exact, drawn := self._within_limits(drawn))
         return Outcome(self._layout.write(drawn), *rest), following
 
     def ask(self, memory: np.ndarray, obs: Batch, action: Batch, next_given: Any) -> Question:
@@ -202,6 +220,9 @@ class Memory:
     def resampled(self, rng: np.random.Generator) -> Self:
         member = int(rng.integers(self.filter.model.members))
         return replace(self, filter=self.filter.of_member(member), network=self.network.resampled(rng))
+
+    def _within_limits(self, values: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(values, self.limits[0]), self.limits[1])
 
     @cached_property
     def _grids(self) -> list[tuple[int, float]]:
