@@ -8,7 +8,7 @@ import worldmodels as wm
 def write_log(path, hours=1440):
     """The walls store heat, and nobody logs their temperature."""
     rng, indoor, walls, rows = np.random.default_rng(0), 24.0, 24.0, []
-    weather = 27 + np.convolve(rng.normal(size=hours + 47), np.ones(48) / 3, "valid")
+    weather = 31 + np.convolve(rng.normal(size=hours + 47), np.ones(48) / 3, "valid")
     for hour, cooling in enumerate(rng.uniform(0, 5, hours // 3).repeat(3)):
         outdoor = weather[hour] - 5 * np.cos((hour - 3) * np.pi / 12)
         rows.append((hour % 24, indoor + 0.05 * rng.normal(), cooling, outdoor))
@@ -40,7 +40,7 @@ def main(fit_steps=None, hours=48):
         action, state = controller.predict(obs, state)  # `state` is its memory of the hours so far
         obs = env.step(action)[0]
         temperatures.append(obs[0])
-    print(f"Under MPC the imagined room averages {np.mean(temperatures):.1f} °C, for a set point of 23.")
+    print(f"Under MPC the imagined room settles at {np.mean(temperatures[-24:]):.1f} °C, for a set point of 23.")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from stable_baselines3 import PPO
 
 import worldmodels as wm
 from worldmodels.benchmarks import plants
-from worldmodels.benchmarks.hidden_worlds import LateAction, NoisyChain, PDController, cartpole_positions
+from worldmodels.benchmarks.hidden_worlds import LateAction, NoisyChain, PDController, cartpole_positions, pushed_mass
 
 WORLD = LateAction(delay=2, pole=0.7, noise=0.05, sensor=0.1)
 
@@ -144,3 +144,28 @@ def test_dyna_runs_on_a_model_with_memory():
     )
     assert result.model.memory is not None
     assert len(result.data) == 350
+
+
+@pytest.mark.slow
+def test_a_rounded_position_is_forecast_far_beyond_the_logged_range():
+    model, test = fit(pushed_mass(10_000, 0), steps=800), pushed_mass(3000, 1)
+    moved = wm.Transitions.from_arrays(obs=test.obs + 5, action=test.action)  # the log spans a few decimetres
+    result = model.forecast(moved[:100], moved.action[100:], draws=40, seed=0)
+    np.testing.assert_allclose(result.obs / 5e-5, np.rint(result.obs / 5e-5), atol=1e-6)
+    assert np.abs(result.mean - moved.next_obs[100:]).max() < 0.05 * np.ptp(test.obs)
+
+
+@pytest.mark.slow
+def test_a_cue_is_remembered_until_it_decides_the_reward():
+    cue, choice = np.repeat(rng().choice([-1, 1], 300), 4), rng(1).integers(2, size=1200)
+    clock = np.tile(np.arange(4), 300)
+    data = wm.Transitions.from_arrays(
+        obs=np.c_[cue * (clock == 0), clock],
+        next_obs=np.c_[0 * cue, clock + 1],
+        action=choice,
+        reward=(clock == 3) & (choice == (cue > 0)),
+        terminated=clock == 3,
+    )
+    model = fit(data, steps=400)
+    paid = [model.forecast(np.array([sign, 0]), [0, 0, 0, 1], seed=0).reward[:, 3].mean() for sign in (-1, 1)]
+    assert paid == pytest.approx([0, 1], abs=0.1)

@@ -101,7 +101,7 @@ def free_run(name: str, family: str, seed: int) -> Result:
     truth = batches.flat(test.next_obs)[origins[:, None] + np.arange(_HORIZONS[-1]), 0]
     covered = ((bands[:, 0] <= truth) & (truth <= bands[:, 1])).mean(axis=0)
     return {
-        "error": score(plant, [forecast_at(model, test, *span).mean(axis=0) for span in spans]),
+        "free-run error": score(plant, [forecast_at(model, test, *span).mean(axis=0) for span in spans]),
         "linear with lags": score(
             plant, [linear.forecast(test, np.array([step]), steps)[0, :, 0] for step, steps in spans]
         ),
@@ -126,7 +126,7 @@ def peer(name: str, python: str, seed: int) -> Result:
         command = [python, "-P", str(Path(__file__).with_name("peer_sysidentpy.py")), str(path)]
         result = json.loads(subprocess.run(command, capture_output=True, check=True, text=True).stdout)
     return {
-        "error": score(plant, list(map(np.array, result["means"]))),
+        "free-run error": score(plant, list(map(np.array, result["means"]))),
         "search and fit (s)": result["seconds"],
         "model": result["model"],
     }

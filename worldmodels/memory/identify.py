@@ -95,7 +95,9 @@ class Identification:
         losses = np.array([problem.losses_of(model)[0] for model in members]) / len(self.floor)
         reach = np.array([self._reach(model, 4 * _LONGEST) for model in members])
         losses[reach > _RUNAWAY * max(reach.min(), 1)] = np.inf
-        return list(itertools.compress(members, losses <= losses.min() + _FAILED))
+        # On a short log the best fit is mostly the most overfitted, and is no standard for the others.
+        standard = np.median(losses[np.isfinite(losses)]) if len(self.record) < _FEW_ROWS else losses.min()
+        return list(itertools.compress(members, losses <= standard + _FAILED))
 
     def _reach(self, model: StateSpace, steps: int, *, free: bool = True) -> float:
         """How far its states get on long runs through logged pieces, in a new order, and driven harder if free."""
