@@ -52,7 +52,7 @@ def test_value_iteration_plans_again_for_a_state_off_the_starts_paths():
 
 
 def test_value_iteration_refuses_what_it_cannot_list(quick_model):
-    with pytest.raises(ValueError, match=r"continuous, or more than max_states=20,000.*MPC"):
+    with pytest.raises(ValueError, match=r"continuous, or more than max_states=200,000.*MPC"):
         wm.ValueIteration(quick_model("CartPole-v1", "density"))
     with pytest.raises(ValueError, match=r"distinct actions.*MPC"):
         wm.ValueIteration(quick_model("Pendulum-v1", "density"))

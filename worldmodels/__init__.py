@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 
 if TYPE_CHECKING:
-    from worldmodels.control.agents import train_agent
     from worldmodels.control.dyna import dyna
     from worldmodels.control.mpc import MPC
+    from worldmodels.control.offline import train_agent
     from worldmodels.control.value_iteration import ValueIteration
     from worldmodels.data.collect import collect
     from worldmodels.data.policies import RawAgent
@@ -74,7 +74,7 @@ _HOMES = {
     "read_minari": "data.readers.minari",
     "read_table": "data.readers.table",
     "read_video": "data.readers.video",
-    "train_agent": "control.agents",
+    "train_agent": "control.offline",
 }
 
 _PACKAGE = Path(__file__).parent

@@ -48,6 +48,7 @@ def fit(
     init: WorldModel | str | Path | None = None,
     checkpoint: str | Path | None = None,
     memory: bool | Literal["auto"] = "auto",
+    online: bool = False,
     **options: Any,
 ) -> WorldModel:
     """Fit a family to `data`: "sgan", "gp-wgan", "deterministic", "tabular" or "density".
@@ -56,6 +57,7 @@ def fit(
     a model: a table adds the new counts to its own, and a network starts from its weights and learns `data`.
     `options` are the fields of `FitOptions`. On Ctrl-C, the exception carries the model so far as `partial`.
     The model gets a memory if the past explains its errors on held-out rows; `memory` may say so either way.
+    `online` is for the log of an improving agent, in order: a network then gives its latest rows more weight.
     With `checkpoint`, training is kept in that file until it ends, and after a kill the same call goes on from there.
     """
     previous = None if init is None else as_model(init)
@@ -65,8 +67,10 @@ def fit(
     data = _inside_space(_continuing(previous, data) if previous else data)
     start, earlier = (previous.dynamics, previous.memory) if previous else (None, None)
     signals, path = readable(data, family, config, memory, earlier), None if checkpoint is None else Path(checkpoint)
-    fingerprint = _fingerprint(data, name, config, memory, seed, getattr(start, "weights", None)) if path else ""
-    job, reason = Job(spawn_seeds(seed, 1)[0], _device(device, config), progress, path, fingerprint), ""
+    fingerprint = (
+        _fingerprint(data, name, config, memory, online, seed, getattr(start, "weights", None)) if path else ""
+    )
+    job, reason = Job(spawn_seeds(seed, 1)[0], _device(device, config), progress, path, fingerprint, online), ""
     still, rng = held_still(data), np.random.default_rng(job.seed)
     if family is None:
         family, reason = (NETWORK, _NO_TABLE) if memory is True else choose_family(still, config, job)
@@ -77,7 +81,7 @@ def fit(
             stacklevel=2,
         )
     dynamics = family.fit(still, config, job, start)
-    need = need_for_memory(signals, dynamics, memory, earlier, job.seed) if signals and not job.interrupt else None
+    need = need_for_memory(signals, dynamics, memory, earlier, job) if signals and not job.interrupt else None
     if need and family.accumulates:
         family, dynamics, reason = NETWORK, NETWORK.fit(still, config, job, None), _NO_TABLE
     reason = "; ".join(filter(None, [reason, need and need.reason]))
@@ -118,9 +122,9 @@ def refit(data: Transitions, last: WorldModel | None, model: str, *, seed: int, 
         warnings.simplefilter("ignore", SmallDataWarning)
         warnings.simplefilter("ignore", ModelWarning)  # early models are poor, and more data is on its way
         if last is None or FAMILIES[last.family].accumulates:  # a table is counted afresh, and may have been outgrown
-            return fit(data, model, seed=seed, progress=False, **options)
+            return fit(data, model, seed=seed, progress=False, online=True, **options)
         options = {name: value for name, value in options.items() if name not in SHAPE_OPTIONS}
-        return fit(data, init=last, seed=seed, progress=False, **options)
+        return fit(data, init=last, seed=seed, progress=False, online=True, **options)
 
 
 def check_family(name: str, options: dict[str, Any]) -> tuple[Family | None, FitOptions]:

@@ -12,7 +12,7 @@ import numpy as np
 from worldmodels.benchmarks import estimates, odds
 from worldmodels.benchmarks.runner import Case, Result, run_cases, timed
 from worldmodels.benchmarks.worlds import Jumps
-from worldmodels.control.agents import train_agent
+from worldmodels.control.offline import train_agent
 from worldmodels.data import batches
 from worldmodels.data.collect import collect
 from worldmodels.data.transitions import Transitions

@@ -101,10 +101,14 @@ def evaluate(
 
 @click.command()
 @click.argument("model", type=PATH, required=False)
-@click.option("--algorithm", type=click.Choice(["ppo", "dqn", "sac", "value-iteration", "mpc"]), default="ppo")
+@click.option("--algorithm", type=click.Choice(["auto", "ppo", "dqn", "sac", "value-iteration", "mpc"]), default="auto")
 @click.option("--env", "env_id", help="The real env: to compare returns in, or for --real-steps to learn from.")
 @options.env_args
-@click.option("--steps", type=COUNT, help="Imagined steps: by default 300,000, or Dyna's own number a round.")
+@click.option(
+    "--steps",
+    type=COUNT,
+    help="Imagined steps: in all, or in each round of Dyna. By default they follow from the task.",
+)
 @click.option("--real-steps", type=COUNT, help="Run Dyna with this budget of real steps, and no MODEL.")
 @click.option("--family", default="auto", help="The family that Dyna fits.")
 @click.option("--resume", is_flag=True, help="Go on with the real steps that Dyna kept beside the output.")
@@ -139,7 +143,7 @@ def train(
     if (model is None) == (real_steps is None):
         raise click.UsageError("Pass either a MODEL to train in, or --env and --real-steps to run Dyna.")
     if real_steps and (env_id is None or algorithm not in ALGORITHMS):
-        raise click.UsageError("Dyna needs --env, and ppo, dqn or sac as its --algorithm.")
+        raise click.UsageError("Dyna needs --env, and auto, ppo, dqn or sac as its --algorithm.")
     options.claim(out if algorithm in ALGORITHMS else None, force, model)
     env = click.get_current_context().with_resource(options.make_env(env_id, env_args)) if env_id else None
     if model is None:
@@ -169,9 +173,7 @@ def train(
             require_same_spaces(world, env, "the model", "the env")
         if algorithm in ALGORITHMS:
             with options.keeping_partial(out, "it can be used as it is"):
-                policy = wm.train_agent(
-                    world, ALGORITHMS[algorithm], steps=steps or 300_000, seed=seed, options=settings
-                )
+                policy = wm.train_agent(world, ALGORITHMS[algorithm], steps=steps, seed=seed, options=settings)
         elif algorithm == "mpc":
             policy = wm.MPC(world, seed=seed, **settings)
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import pickle
 import zipfile
 from pathlib import Path
@@ -19,6 +20,13 @@ from worldmodels.storage.files import atomic_path
 def save_agent(agent: BaseAlgorithm, path: str | Path) -> None:
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         agent.save(file)
+
+
+def copy_of(agent: BaseAlgorithm) -> BaseAlgorithm:
+    """A copy that further training leaves alone. It has no env and no replay buffer."""
+    agent.save(file := io.BytesIO())
+    with seeded_globals(0):  # SB3 seeds the global generators on loading
+        return type(agent).load(file, device="cpu")
 
 
 def load_agent(path: str | Path) -> BaseAlgorithm:

@@ -15,7 +15,7 @@ from worldmodels.data.masks import chosen
 from worldmodels.model.dynamics import Outcome
 from worldmodels.model.world_model import WorldModel
 
-MAX_STATES = 20_000  # where outcomes must be drawn
+MAX_STATES = 200_000  # of a network
 _MOST_ACTIONS = 1024
 _BYTES_A_CALL = 1 << 24
 
@@ -54,9 +54,12 @@ class FiniteMDP:
 
 
 def explore(
-    model: WorldModel, starts: Batch, *, draws: int, max_states: int | None, rng: np.random.Generator
+    model: WorldModel, starts: Batch, *, draws: int, exact: bool, max_states: int | None, rng: np.random.Generator
 ) -> FiniteMDP:
-    """The states that can be reached from `starts`. An action whose outcomes are not listed is drawn `draws` times."""
+    """The states that can be reached from `starts`.
+
+    With `exact`, outcomes are listed wherever the model can. Any other action is drawn `draws` times.
+    """
     actions, table = _all_actions(model.action_space), model.dynamics.outcomes()
     count, roots = batches.size(actions), len(batches.distinct(starts)[0])
     if table is not None and table is model.dynamics:
@@ -75,7 +78,7 @@ def explore(
         pairs, done = (np.array(fresh)[:, None] * count + np.arange(count)).ravel(), len(parts)
         for part in np.array_split(pairs, -(-len(pairs) // pairs_a_call)):
             step = batches.take(states.obs, part // count), batches.take(actions, part % count)
-            for row, probability, outcome in _outcomes(lenient, *step, draws, rng):
+            for row, probability, outcome in _outcomes(lenient, *step, draws, exact, rng):
                 columns = part[row], probability, states.number(outcome.next_obs), *outcome[1:]
                 parts.append(_tally(*columns))
         waiting = np.concatenate([next_state[~ends] for _, _, next_state, _, ends, _ in parts[done:]])
@@ -120,23 +123,25 @@ class _States:
         return found[inverse]
 
 
+class TooManyStates(ValueError):
+    pass
+
+
 def _require_at_most(max_states: int | None, count: int) -> None:
     if max_states is not None and count > max_states:
-        raise ValueError(
+        raise TooManyStates(
             f"The model's states are continuous, or more than max_states={max_states:,} can be reached. "
             "Plan with MPC, train an agent, or raise max_states."
         )
 
 
 def _outcomes(
-    model: WorldModel, obs: Batch, action: Batch, draws: int, rng: np.random.Generator
+    model: WorldModel, obs: Batch, action: Batch, draws: int, exact: bool, rng: np.random.Generator
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Outcome]]:
     """Outcomes under the model's task, each with its row and its probability."""
     rest = np.arange(batches.size(obs))
-    if (table := model.dynamics.outcomes()) is not None:
-        row, probability, outcome = table.listed(obs, action)
-        if len(row):
-            yield row, probability, model.under_task(*batches.take((obs, action), row), outcome)
+    for row, probability, outcome in model.dynamics.listed(obs, action) if exact else ():
+        yield row, probability, model.under_task(*batches.take((obs, action), row), outcome)
         rest = np.setdiff1d(rest, row)
     if len(rest):
         outcome = model.sample_unchecked(*batches.repeat(batches.take((obs, action), rest), draws), rng)

@@ -1,7 +1,7 @@
 """Sampling-based model-predictive control."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -17,11 +17,38 @@ from worldmodels.data.randomness import spawn_seeds
 from worldmodels.data.spaces import bounds
 from worldmodels.model.rollout import Rollout, Turn
 from worldmodels.model.state import State, advance, given_of
+from worldmodels.model.step_cost import StepCost
 from worldmodels.model.world_model import WorldModel, as_model
 
 _ELITE_SHARE = 0.1
 _KNOT_SPACING = 4  # steps between the independent values of a continuous plan
 _SHARPNESS = 1.0  # of the soft maximum, per standard deviation of returns
+_PLANS, _ROUNDS = 96, 3
+_MICROSECONDS = 40_000  # for an action; the costs are rough, and this leaves room
+# Each size gives way down to these values, in this order.
+_CUTS = (
+    *(("outcomes", 4), ("horizon", 20), ("outcomes", 2), ("plans", 48), ("rounds", 2), ("horizon", 10)),
+    *(("outcomes", 1), ("rounds", 1), ("horizon", 4), ("plans", 24), ("horizon", 1), ("plans", 8)),
+)
+
+
+class _Size(NamedTuple):
+    horizon: int
+    plans: int
+    outcomes: int
+    rounds: int
+
+
+def _affordable(wanted: _Size, fixed: dict[str, int | None], cost: StepCost) -> _Size:
+    """Sizes that the user has fixed stay. They do not count, or a long horizon would take away the plans."""
+    size = wanted._replace(**{name: min(value, getattr(wanted, name)) for name, value in fixed.items() if value})
+    for name, least in _CUTS:
+        while (
+            getattr(size, name) > least
+            and size.rounds * size.horizon * cost.of(size.plans * size.outcomes) > _MICROSECONDS
+        ):
+            size = size._replace(**{name: getattr(size, name) - 1})
+    return size._replace(**{name: value for name, value in fixed.items() if value})
 
 
 class MPC(Planner):
@@ -30,7 +57,7 @@ class MPC(Planner):
     Each of `plans` candidates is scored by its mean discounted return over `outcomes` draws, and nothing after
     a termination counts. In a model with memory, `predict` returns a state to pass back, as a recurrent agent's does.
     All plans meet the same stretches of the given columns.
-    By default a model whose draws barely differ gets 2 outcomes a plan, and any other 16.
+    Sizes that are left out follow from what a step of the model costs, so that an action takes under 50 ms.
     """
 
     def __init__(
@@ -39,9 +66,9 @@ class MPC(Planner):
         *,
         horizon: int | None = None,
         seed: int | None = None,
-        plans: int = 96,
+        plans: int | None = None,
         outcomes: int | None = None,
-        rounds: int = 3,
+        rounds: int | None = None,
         gamma: float = 0.99,
     ) -> None:
         super().__init__(as_model(model), gamma)
@@ -51,8 +78,10 @@ class MPC(Planner):
         self._actions = ActionAdapter(self.model.action_space, self.model.experience.action_range)
         # Discrete tasks tend to pay only at an end, which has to be seen from afar.
         usual = 20 if isinstance(self._actions.space, gym.spaces.Box) else 60
-        self.horizon = horizon or min(usual, self.model.time_limit or usual)
-        self.plans, self.rounds, self.outcomes = plans, rounds, outcomes or (16 if self._is_noisy() else 2)
+        wanted = _Size(min(usual, self.model.time_limit or usual), _PLANS, 16 if self._is_noisy() else 2, _ROUNDS)
+        self.horizon, self.plans, self.outcomes, self.rounds = _affordable(
+            wanted, {"horizon": horizon, "plans": plans, "outcomes": outcomes, "rounds": rounds}, self.model.step_cost
+        )
         self._tracker = Tracker(self.model.memory.filter) if self.model.memory else None
 
     def act(self, obs: Batch, masks: np.ndarray | None = None) -> Batch:

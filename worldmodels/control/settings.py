@@ -10,16 +10,57 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3 import TD3
+from stable_baselines3 import PPO, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
+from worldmodels.control.disagreement import Disagreement
 from worldmodels.control.units import Standardizer
+from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter
+from worldmodels.model.world_model import WorldModel
 
-N_ENVS = 64
+_LEAST_HORIZON, _SHORT_HORIZON, _LONG_HORIZON = 30, 60, 200
+_SHORT_RUN, _LONG_RUN, _WIDE_RUN = 300_000, 600_000, 8_000_000  # imagined steps
+_FEW_COLUMNS = 6
+
+
+def choose_algorithm(algorithm: Any) -> type[BaseAlgorithm]:
+    return PPO if algorithm == "auto" else algorithm
+
+
+def imagined_steps_for(model: WorldModel, algorithm: type) -> int:
+    """For a run in one model. The skill to be learned grows quickly with the number of measurements and controls."""
+    if issubclass(algorithm, OffPolicyAlgorithm) or not Disagreement.suits(model):
+        return _SHORT_RUN
+    columns = batches.as_matrix(model.experience.examples[:2]).shape[1]
+    return int(np.clip(_SHORT_RUN * (columns / _FEW_COLUMNS) ** 3, _SHORT_RUN, _WIDE_RUN))
+
+
+def horizon_of(model: WorldModel, share: float) -> float:
+    """How many steps ahead an agent should look: more where the state changes slowly, as under a short time step."""
+    obs, _, next_obs = map(batches.as_matrix, model.experience.examples)
+    spread = np.r_[obs, next_obs].std(axis=0)
+    pace = np.median((next_obs - obs).std(axis=0)[spread > 0] / spread[spread > 0]) if spread.any() else 0.0
+    # An end may lie far ahead however quickly things change.
+    least = _LONG_HORIZON / 2 if model.experience.terminations else _SHORT_HORIZON
+    most = np.clip((model.time_limit or np.inf) / 2, least, _LONG_HORIZON)
+    return max(_LEAST_HORIZON, share * float(np.clip(_SHORT_HORIZON / max(pace, 1e-6), least, most)))
+
+
+def is_long_run(algorithm: type, steps: int) -> bool:
+    """Whether a PPO of some kind has the time to look far ahead, and to explore with plain noise."""
+    return steps >= _LONG_RUN and "clip_range" in arguments_of(algorithm)
+
+
+def envs_for(algorithm: type, steps: int) -> int:
+    """Wider batches make a step cheaper and updates fewer, which only a long run can afford."""
+    if not is_long_run(algorithm, steps):
+        return 64
+    return 256 if steps < _WIDE_RUN else 512
 
 
 @dataclass(frozen=True)
@@ -66,9 +107,9 @@ def settings_for(algorithm: type[BaseAlgorithm], env: VecEnv, steps: int, option
     tuned: dict[str, Any] = {}
     network: dict[str, Any] = {}
     if issubclass(algorithm, OffPolicyAlgorithm):
-        tuned, network = _off_policy(algorithm, env.action_space, steps)
+        tuned, network = _off_policy(algorithm, env, steps)
     elif "clip_range" in arguments:
-        tuned, network = _ppo(env.action_space, steps, options)
+        tuned, network = _ppo(env, steps, options)
     if "Lstm" in policy:
         network["lstm_hidden_size"] = 64
     if options.get("policy", policy) != policy:  # another policy may take other arguments
@@ -80,9 +121,19 @@ def settings_for(algorithm: type[BaseAlgorithm], env: VecEnv, steps: int, option
     return {"policy": policy, "device": "cpu", **settings, **options, "policy_kwargs": network}
 
 
-def _ppo(action_space: gym.Space, steps: int, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    rollout = options.get("n_steps", 64)
-    rate = FadingRate(2e-3, N_ENVS * rollout / steps)
+def _ppo(env: VecEnv, steps: int, options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    is_long, action_space = steps >= _LONG_RUN, env.action_space
+    rollout = options.get("n_steps", 32 if is_long else 64)
+    rate = FadingRate(
+        float(np.clip(1e-3 * (_WIDE_RUN / steps) ** 0.5, 1e-3, 3e-3)) if is_long else 2e-3,
+        env.num_envs * rollout / steps,
+    )
+    if is_long:
+        long = {"n_steps": rollout, "batch_size": 4 * env.num_envs, "n_epochs": 3, "learning_rate": rate}
+        network = {"activation_fn": nn.SiLU, "optimizer_kwargs": {"eps": 1e-5, "fused": True}}
+        if isinstance(action_space, gym.spaces.Box):
+            return long | {"ent_coef": 0.003}, network | {"log_std_init": -0.5}
+        return long | {"ent_coef": 0.01}, network
     settings = {"n_steps": rollout, "batch_size": 512, "n_epochs": 6, "learning_rate": rate}
     if isinstance(action_space, gym.spaces.Box):
         continuous = {"gamma": 0.95, "gae_lambda": 0.9, "use_sde": True, "sde_sample_freq": 4}
@@ -91,8 +142,9 @@ def _ppo(action_space: gym.Space, steps: int, options: Mapping[str, Any]) -> tup
     return settings | {"gamma": 0.99, "gae_lambda": 0.8, "ent_coef": 0.01}, {}
 
 
-def _off_policy(algorithm: type, action_space: gym.Space, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    settings = {"batch_size": 256, "learning_rate": FadingRate(1e-3, N_ENVS / steps), "buffer_size": 50_000}
+def _off_policy(algorithm: type, env: VecEnv, steps: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    action_space = env.action_space
+    settings = {"batch_size": 256, "learning_rate": FadingRate(1e-3, env.num_envs / steps), "buffer_size": 50_000}
     settings |= {"learning_starts": min(1000, steps // 4), "train_freq": 1, "gradient_steps": 2, "gamma": 0.98}
     if not isinstance(action_space, gym.spaces.Box):
         return settings | {"target_update_interval": 2000}, {"net_arch": [128, 128]}

@@ -39,10 +39,10 @@ class Standardizer(BaseFeaturesExtractor):
         features = [layer(part) for layer, part in zip(self.layers, self._split(obs), strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
-    def measure(self, obs: Any) -> None:
+    def measure(self, obs: Any, share: float) -> None:
         for layer, part in zip(self.layers, self._split(obs), strict=True):
             if isinstance(layer, _Columns):
-                layer.measure(part)
+                layer.measure(part, share)
 
     def _split(self, obs: Any) -> list[Tensor]:
         return [obs[key] for key in self.parts] if isinstance(obs, dict) else [obs]
@@ -61,7 +61,7 @@ class _Columns(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         return (obs.flatten(1) - self.centre) / self.scale
 
-    def measure(self, obs: Tensor) -> None:
+    def measure(self, obs: Tensor, share: float) -> None:
         space, values = self.space, obs.flatten(1).double()
         if not isinstance(space, gym.spaces.Box):
             return  # categories have no units
@@ -70,19 +70,22 @@ class _Columns(nn.Module):
         else:
             # The mean would follow where the logged policy lingered, which is seldom where a good one goes.
             low, high = values.aminmax(dim=0)
+            inner = values.quantile(values.new_tensor([0.02, 0.98]), dim=0)
+            low, high = torch.where(inner[0] < inner[1], inner, torch.stack([low, high]))
             centre = torch.where(values.median(0).values == low, low, (low + high) / 2)  # a rare flag stays at 0
             scale = torch.maximum(values.std(0, correction=0), (high - low) / 4)  # and does not become huge when set
-        self.centre.copy_(centre)
-        self.scale.copy_(torch.where(scale > 1e-7 * centre.abs(), scale, centre.abs().clamp(min=1)))
+        scale = torch.where(scale > 1e-7 * centre.abs(), scale, centre.abs().clamp(min=1))
+        self.centre.lerp_(centre.float(), share)
+        self.scale.lerp_(scale.float(), share)
 
 
-def measure_observations(agent: BaseAlgorithm, obs: Batch) -> None:
-    """Set every `Standardizer` of the agent from a batch of observations."""
+def measure_observations(agent: BaseAlgorithm, obs: Batch, share: float) -> None:
+    """Move every `Standardizer` of the agent `share` of the way to the statistics of a batch of observations."""
     policy = agent.policy
     inputs = preprocess_obs(policy.obs_to_tensor(obs)[0], policy.observation_space, policy.normalize_images)
     for module in policy.modules():
         if isinstance(module, Standardizer):
-            module.measure(inputs)
+            module.measure(inputs, share)
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,9 @@ class ActionUnits:
             logged = logged.reshape(limits.shape)
             limits = np.where(logged[0] < logged[1], logged, limits)
         return cls(limits.mean(axis=0), (limits[1] - limits[0]) / 2)
+
+    def __call__(self, action: np.ndarray) -> np.ndarray:
+        return np.asarray(self.centre + self.scale * action)
 
     def inverse(self) -> "ActionUnits":
         return ActionUnits(-self.centre / self.scale, 1 / self.scale)
@@ -151,8 +157,8 @@ class InAgentUnits(VecEnvWrapper):
         return self.venv.reset()
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.venv.step_async(self.actions.centre + self.actions.scale * actions if self.actions else actions)
+        self.venv.step_async(self.actions(actions) if self.actions else actions)
 
     def step_wait(self) -> Any:
         obs, reward, ended, infos = self.venv.step_wait()
-        return obs, (reward - self.rewards[0]) / self.rewards[1], ended, infos
+        return obs, ((reward - self.rewards[0]) / self.rewards[1]).astype(np.float32), ended, infos

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from scipy import sparse
 from tabulate import tabulate
 
-from worldmodels.control.finite_mdp import FiniteMDP, ToyText, explore, legal_actions
+from worldmodels.control.finite_mdp import FiniteMDP, TooManyStates, ToyText, explore, legal_actions
 from worldmodels.control.planner import Planner
 from worldmodels.data import batches
 from worldmodels.data.arguments import require_count
@@ -26,8 +27,8 @@ class ValueIteration(Planner):
 
     It plans for the states that can be reached from the model's starts, and plans again if `predict` meets
     another. `P` is the model as a toy-text table, and `values` the value of each of `mdp.states`.
-    Printed, it shows the policy. Where the model does not list an action's outcomes, they are drawn `draws` times,
-    and `max_states` is 20,000 by default.
+    Printed, it shows the policy. Where the model does not list an action's outcomes, they are drawn `draws` times.
+    For a network, `max_states` is 200,000 by default.
     """
 
     def __init__(
@@ -80,11 +81,17 @@ class ValueIteration(Planner):
         heading += f"; the first {_SHOWN_STATES}:" if len(planned) > _SHOWN_STATES else ":"
         return f"{heading}\n{tabulate(lines, [*obs_names, *action_names, 'value'], disable_numparse=True)}"
 
-    def _plan(self, starts: Batch) -> tuple[FiniteMDP, np.ndarray]:
+    def _explored(self, starts: Batch) -> FiniteMDP:
+        search = partial(explore, self.model, starts, max_states=self._max_states, rng=self._rng)
         if self.model.dynamics.outcomes() is None:
-            # A few draws are enough to find that a world is far too large, and take a moment instead of minutes.
-            explore(self.model, starts, draws=4, max_states=self._max_states, rng=self._rng)
-        mdp = explore(self.model, starts, draws=self._draws, max_states=self._max_states, rng=self._rng)
+            search(draws=4, exact=False)  # enough to find in a moment that a world is far too large
+        try:
+            return search(draws=self._draws, exact=True)
+        except TooManyStates:  # a network's faintest outcomes may lead to many more states than draws would meet
+            return search(draws=self._draws, exact=False)
+
+    def _plan(self, starts: Batch) -> tuple[FiniteMDP, np.ndarray]:
+        mdp = self._explored(starts)
         shape = batches.size(mdp.actions), batches.size(mdp.states)  # NumPy is far quicker at a maximum over axis 0
         state, action = np.divmod(mdp.pair, shape[0])
         row, going_on = action * shape[1] + state, self.gamma * mdp.probability * ~mdp.terminated

@@ -33,6 +33,11 @@ def gross_faults(test: StepTest | None) -> list[str]:
     return step_warnings(test, FAILED_BADLY) + [STILLNESS] * bool(test and test.relative_error > 1.05)
 
 
+def lacks_a_goal(model: WorldModel) -> bool:
+    """Whether the data has yet to show anything worth seeking. If nothing ever pays, not even an end matters."""
+    return is_aimless(model) or model.experience.lowest_reward == model.experience.highest_reward == 0
+
+
 def is_aimless(model: WorldModel) -> bool:
     experience = model.experience
     return experience.lowest_reward == experience.highest_reward and not experience.terminations

@@ -17,6 +17,7 @@ from worldmodels.training.examples import Examples
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _LEAST_ROWS_TO_HOLD_OUT = 0.1, 4000, 50
 _FEW_INPUTS = 12
+_RECENCY = 3  # how much more than the first row of an online log its last one counts
 _JITTERED_ROWS, _NEIGHBOURS = 100_000, 24
 _RARE = 30  # an outcome seen less often than this is never held out, lest the network never see it
 
@@ -46,7 +47,7 @@ def parse(
 
 
 def training_data(
-    data: Transitions, source: np.ndarray, steps: ParsedTransitions, codec: TransitionCodec
+    data: Transitions, source: np.ndarray, steps: ParsedTransitions, codec: TransitionCodec, *, online: bool
 ) -> TrainingData:
     first, inverse = batches.distinct(steps)
     now, action, after, payoff = batches.take(steps, first)
@@ -58,13 +59,15 @@ def training_data(
         codec.encode_payoff(inputs, columns, torch.from_numpy(payoff)),
     )
     trained, held_out = _counts(
-        held_out_rows(data, codec)[source], inverse, _rare(choices, inverse) | _rare(paid, inverse)
+        held_out_rows(data, codec, online=online)[source], inverse, _rare(choices, inverse) | _rare(paid, inverse)
     )
     # Weighing a condition by the root of its count leaves its distribution alone, and gives rare ones their turn.
     situation = batches.distinct((now.cells, inputs.numpy()))[1]
     weight = trained / np.sqrt(np.bincount(situation, trained).clip(1))[situation]
     if not codec.layout.lossless:
         weight *= _emphasis(condition.numbers[:, : inputs.shape[1]].numpy(), choices.reals.numpy(), source[first])
+    if online:
+        weight *= 1 + _RECENCY * (source[first] / len(data)) ** 4
     weights = torch.tensor(weight), torch.tensor(held_out)
     seen = codec.payoff_condition(condition, choices, cells, columns)
     examples = (Examples(rows, *weights, len(data)) for rows in ((condition, choices), (seen, paid)))
@@ -80,7 +83,7 @@ def pixel_examples(data: Transitions, codec: TransitionCodec, frames: int) -> Ex
     return Examples(rows, torch.tensor(counts[0]), torch.tensor(counts[1]), len(data), all_at_once=False)
 
 
-def held_out_rows(data: Transitions, codec: TransitionCodec) -> np.ndarray:
+def held_out_rows(data: Transitions, codec: TransitionCodec, *, online: bool = False) -> np.ndarray:
     """The rows that choose among a run's weights.
 
     The draw is the same in every fit, so that a continued model is not judged on rows that it has trained on.
@@ -88,7 +91,7 @@ def held_out_rows(data: Transitions, codec: TransitionCodec) -> np.ndarray:
     rng, share = np.random.default_rng(0), min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(data))
     if len(data) < _LEAST_ROWS_TO_HOLD_OUT:
         return np.zeros(len(data), bool)
-    if any(codec.layout.parts) or len(codec.nominal) > _FEW_INPUTS:
+    if any(codec.layout.parts) or (len(codec.nominal) > _FEW_INPUTS and not online):
         return data.held_out_rows(share, rng)  # with many inputs, a network can tell an episode by its other rows
     return rng.random(len(data)) < share  # a whole episode may be the only visit to a region
 

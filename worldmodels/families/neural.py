@@ -85,7 +85,7 @@ class NeuralFamily(Family):
             for new, old in zip(*([*n.members, n.payoff] for n in (networks, kept.networks)), strict=True):
                 inherit_weights(new, old)
 
-        prepared = training_data(data, source, steps, codec)
+        prepared = training_data(data, source, steps, codec, online=job.online)
         if not kept:
             start_at_shares(networks.payoff, prepared.payoffs)
         if networks.payoff.has_choices:
@@ -161,10 +161,12 @@ class NeuralFamily(Family):
 def _train_payoff(network: Generator, examples: Examples, options: FitOptions, job: Job) -> None:
     """Termination and reward are learned by likelihood in every family."""
     name, rows = "reward and termination", len(examples.train)
-    size = _WHOLE_BATCH if rows <= _WHOLE_BATCH else 512
+    size = _WHOLE_BATCH if rows <= _WHOLE_BATCH and not job.online else 512
     budget = Budget.for_rows(rows, size, steps=None, effort=0.8 if network.mixture else 0.5, least=0.5)
     if options.steps:
-        budget = Budget.for_rows(rows, size, steps=min(options.steps, budget.most))
+        budget = Budget.for_rows(
+            rows, size, steps=min(math.ceil(options.steps / (2 if job.online else 1)), budget.most)
+        )
     start_simple(network, examples)
     # Ends and rewards hang on rare events, so their inputs need less evidence than the dynamics' do.
     optimiser = Optimiser(network.to(job.device), 1e-2, MOMENTUM, shrinkage=0.3 * _shrinkage(examples, size))

@@ -14,6 +14,7 @@ from worldmodels.memory.probe import probe
 from worldmodels.memory.signals import Signals
 from worldmodels.model.dynamics import Dynamics
 from worldmodels.model.memory import Memory
+from worldmodels.training.job import Job
 
 _LEAST_ROWS, _LEAST_TO_JUDGE, _LEAST_STEPS = 50, 150, 100
 _PROBED_ROWS, _LEAST_PROBED_ROWS, _PROBED_VALUES, _DRAWS = 10_000, 2000, 60_000, 8
@@ -51,22 +52,20 @@ def readable(
     return None
 
 
-def need_for_memory(
-    signals: Signals, dynamics: Dynamics, wanted: Any, earlier: Memory | None, seed: int
-) -> Need | None:
+def need_for_memory(signals: Signals, dynamics: Dynamics, wanted: Any, earlier: Memory | None, job: Job) -> Need | None:
     """`dynamics` are those fitted without one. The filter learns the reward too if only that shows what is hidden."""
     if earlier is not None:
         return Need(signals.with_reward() if earlier.filter.model.outputs > len(signals.outputs) else signals)
-    if not (explained := _explained_by_the_past(signals, dynamics, np.random.default_rng(seed))):
+    if not (explained := _explained_by_the_past(signals, dynamics, job)):
         return Need(signals) if wanted is True else None
     column, share = max(explained.items(), key=lambda entry: entry[1])
     reason = f"it has a memory, since the past explains {share:.0%} of the error in {column or 'the reward'}"
     return Need(signals.with_reward() if list(explained) == [None] else signals, f"{reason} on held-out steps")
 
 
-def _explained_by_the_past(signals: Signals, dynamics: Dynamics, rng: np.random.Generator) -> dict[str | None, float]:
+def _explained_by_the_past(signals: Signals, dynamics: Dynamics, job: Job) -> dict[str | None, float]:
     """The share of each column's error, where that matters. Columns go by name, and None is the reward."""
-    data, outputs = signals.data, signals.outputs
+    data, outputs, rng = signals.data, signals.outputs, np.random.default_rng(job.seed)
     if len(data) < _LEAST_TO_JUDGE:
         return {}
     record = (signals.with_reward(actions=0) if np.ptp(data.reward) else signals).record
@@ -83,4 +82,6 @@ def _explained_by_the_past(signals: Signals, dynamics: Dynamics, rng: np.random.
         evidence = probe(record, rows, errors, is_news, rng)
     names = data.description.obs_names or value_names(data.observation_space, "obs")
     named: list[str | None] = [*(names[column] for column in outputs.sources), None]
-    return {named[index]: float(evidence.of_error[index]) for index in np.flatnonzero(evidence.matters)}
+    # An online model lags behind its agent, and the past foretells much of that error even where nothing is hidden.
+    found = evidence.is_glaring if job.online else evidence.matters
+    return {named[index]: float(evidence.of_error[index]) for index in np.flatnonzero(found)}

@@ -14,6 +14,7 @@ _SURE = 2.75  # standard errors
 # A network's own errors are smooth, and so are foretold a little by the errors before them. A gain counts if it is a
 # real share of all that happens in a step, or else most of what the model misses.
 _OF_CHANGE, _LEAST_OF_CHANGE, _OF_ERROR = 0.01, 0.001, 0.4
+_GLARING_OF_CHANGE, _GLARING_OF_ERROR = 0.2, 0.6
 
 
 class Evidence(NamedTuple):
@@ -27,6 +28,10 @@ class Evidence(NamedTuple):
     def matters(self) -> np.ndarray:
         large = (self.of_change > _OF_CHANGE) | ((self.of_change > _LEAST_OF_CHANGE) & (self.of_error > _OF_ERROR))
         return large & (self.sigmas > _SURE)
+
+    @property
+    def is_glaring(self) -> np.ndarray:
+        return self.matters & (self.of_change > _GLARING_OF_CHANGE) & (self.of_error > _GLARING_OF_ERROR)
 
 
 def probe(

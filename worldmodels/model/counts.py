@@ -1,6 +1,7 @@
 """Dynamics as a table of how often each outcome followed each (obs, action)."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -9,7 +10,8 @@ import numpy as np
 
 from worldmodels.data import batches
 from worldmodels.data.batches import Batch
-from worldmodels.model.dynamics import Outcome
+from worldmodels.model.dynamics import Listing, Outcome
+from worldmodels.model.step_cost import TABLE_COST
 from worldmodels.storage.manifest import stored
 
 _PLENTY = 100  # visits; a pair seen this often is no novelty, however well the others are known
@@ -31,6 +33,7 @@ class Counts:
 
     family = "tabular"
     has_likelihood = True
+    step_cost = TABLE_COST
 
     @classmethod
     def of(
@@ -83,8 +86,7 @@ class Counts:
     def outcomes(self) -> Self:
         return self
 
-    def listed(self, obs: Batch, action: Batch) -> tuple[np.ndarray, np.ndarray, Outcome]:
-        """Every outcome of the pairs that were seen: the row that it belongs to, its probability, and itself."""
+    def listed(self, obs: Batch, action: Batch) -> Iterator[Listing]:
         place = self._places(obs, action)
         firsts = np.r_[self.pair.searchsorted(self._pairs), len(self.pair), len(self.pair)]
         sizes = firsts[place + 1] - firsts[place]
@@ -92,7 +94,8 @@ class Counts:
         entry = np.arange(len(row)) + (firsts[place] - sizes.cumsum() + sizes)[row]
         next_obs, known = batches.take(self.states, self.next_state[entry]), np.ones(len(row), bool)
         probability = self.count[entry] / self._spans[1][place[row]]
-        return row, probability, Outcome(next_obs, self.reward[entry], self.terminated[entry], known)
+        if len(row):
+            yield Listing(row, probability, Outcome(next_obs, self.reward[entry], self.terminated[entry], known))
 
     def _places(self, obs: Batch, action: Batch) -> np.ndarray:
         """Each (obs, action) among the pairs seen; one past the last for a pair never seen."""

@@ -1,10 +1,12 @@
 """The seam between a `WorldModel` and the family inside it."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from worldmodels.data.batches import Batch
+from worldmodels.model.step_cost import StepCost
 
 if TYPE_CHECKING:
     from worldmodels.model.counts import Counts
@@ -19,6 +21,14 @@ class Outcome(NamedTuple):
     known: np.ndarray  # false where the model has no ground for its prediction
 
 
+class Listing(NamedTuple):
+    """Every outcome of some rows of a batch."""
+
+    row: np.ndarray
+    probability: np.ndarray
+    outcome: Outcome
+
+
 class Dynamics(Protocol):
     """A fitted family. Its inputs have been checked, and its outputs are fresh arrays."""
 
@@ -31,7 +41,13 @@ class Dynamics(Protocol):
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome: ...
 
     def outcomes(self) -> "Counts | None":
-        """The outcomes whose probabilities are known exactly, if any are. Other steps can only be drawn."""
+        """The table from which steps are drawn, if there is one."""
+
+    def listed(self, obs: Batch, action: Batch) -> Iterator[Listing]:
+        """The exact distributions of those rows that have one. The others can only be drawn."""
+
+    @property
+    def step_cost(self) -> StepCost: ...
 
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         """The next observations as the model itself puts them out, before they are made legal."""

@@ -1,6 +1,7 @@
-"""Where a world has few states, a network's exact distribution for each of them, kept as a table.
+"""A network's exact distribution over outcomes, where those are few enough to list.
 
-The table is made in one go and never grows, so a draw does not depend on what was asked before it.
+Where a world also has few states, the lists are kept as a table. It is made in one go and never grows, so a draw does
+not depend on what was asked before it.
 """
 
 import numpy as np
@@ -9,6 +10,7 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.data.transitions import Transitions
 from worldmodels.model.counts import Counts
+from worldmodels.model.dynamics import Listing, Outcome
 from worldmodels.model.step import NetworkStep
 from worldmodels.nets.samplers import Enumeration, TooManyOutcomes
 
@@ -27,19 +29,26 @@ def few_states(data: Transitions, rows: np.ndarray) -> tuple[Batch, Batch] | Non
     return (obs, action) if recurring and pairs <= min(_MOST_PAIRS, _MOST_BYTES / 8 / batches.row_bytes(obs)) else None
 
 
-def enumerate_outcomes(steps: list[NetworkStep], states: Batch, actions: Batch) -> Counts | None:
-    """None where the outcomes are too many. Pairs that a network does not know are left out."""
-    state, choice = np.indices([batches.size(states), batches.size(actions)]).reshape(2, -1)
-    obs, action = batches.take(states, state), batches.take(actions, choice)
+def list_outcomes(steps: list[NetworkStep], obs: Batch, action: Batch, least: float) -> Listing | None:
+    """Each member's outcomes whose probability is above `least`. None where they are too many."""
     parts = []
     for step in steps:
-        enumeration = Enumeration(len(state), min(_MOST_OUTCOMES, _MOST_BYTES // batches.row_bytes(obs)))
+        enumeration = Enumeration(batches.size(obs), min(_MOST_OUTCOMES, _MOST_BYTES // batches.row_bytes(obs)), least)
         try:
             next_obs, nodes = step.outcomes(obs, action, enumeration)
         except TooManyOutcomes:
             return None
-        count = np.rint(enumeration.probabilities.numpy() * _CERTAIN).astype(np.int64)
-        reached = batches.take(next_obs, nodes.state), nodes.reward, nodes.terminated, count
-        parts.append(batches.take((*batches.take((obs, action), nodes.row), *reached), nodes.known & nodes.conserves))
-    rows = batches.concatenate(parts)
-    return Counts.of(*rows) if batches.size(rows) else None
+        outcome = Outcome(batches.take(next_obs, nodes.state), nodes.reward, nodes.terminated, nodes.known)
+        parts.append(batches.take(Listing(nodes.row, enumeration.probabilities.numpy(), outcome), nodes.conserves))
+    row, probability, outcome = batches.concatenate(parts)
+    return Listing(row, probability / np.bincount(row, probability)[row], outcome)
+
+
+def tabulate_outcomes(steps: list[NetworkStep], states: Batch, actions: Batch) -> Counts | None:
+    """None where the outcomes are too many. Pairs that a network does not know are left out."""
+    state, choice = np.indices([batches.size(states), batches.size(actions)]).reshape(2, -1)
+    step = batches.take(states, state), batches.take(actions, choice)
+    if (listing := list_outcomes(steps, *step, least=1e-8)) is None or not listing.outcome.known.any():
+        return None
+    row, probability, outcome = batches.take(listing, listing.outcome.known)
+    return Counts.of(*batches.take(step, row), *outcome[:3], np.rint(probability * _CERTAIN).astype(np.int64))

@@ -1,6 +1,7 @@
 """The dynamics of a fitted neural family."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,12 @@ from worldmodels.data import batches
 from worldmodels.data.batches import Batch
 from worldmodels.model.compiled_step import CompiledStep
 from worldmodels.model.counts import Counts
-from worldmodels.model.dynamics import Outcome
-from worldmodels.model.enumerated import enumerate_outcomes
+from worldmodels.model.dynamics import Listing, Outcome
+from worldmodels.model.enumerated import list_outcomes, tabulate_outcomes
 from worldmodels.model.pixel_step import PixelStep
 from worldmodels.model.posterior import Posterior
 from worldmodels.model.step import NetworkStep
+from worldmodels.model.step_cost import TABLE_COST, StepCost, network_cost
 from worldmodels.model.support import Support
 from worldmodels.nets.config import GeneratorConfig
 from worldmodels.nets.generator import Generator
@@ -31,6 +33,7 @@ from worldmodels.training.torch_state import standard_torch
 
 _CELLS_A_PASS = 1 << 16  # bounds the memory of one pass through a network
 _GRIDS_OF_AN_ENV = 256
+_LISTED_ROWS, _LEAST_LISTED = 256, 1e-5  # rows at a time, and the probability of an outcome
 
 
 @stored("architecture")
@@ -94,7 +97,7 @@ class NeuralDynamics:
     @cached_property
     def table(self) -> Counts | None:
         with standard_torch():
-            return None if self.few_states is None else enumerate_outcomes(self.steps, *self.few_states)
+            return None if self.few_states is None else tabulate_outcomes(self.steps, *self.few_states)
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
         if self.table is None:
@@ -107,6 +110,29 @@ class NeuralDynamics:
 
     def outcomes(self) -> Counts | None:
         return self.table
+
+    def listed(self, obs: Batch, action: Batch) -> Iterator[Listing]:
+        """A real reward is listed as its mean, which a logarithmic scale would not give."""
+        rest, payoffs = np.arange(batches.size(obs)), self.codec.payoffs
+        for listing in self.table.listed(obs, action) if self.table else ():
+            rest = np.setdiff1d(rest, listing.row)
+            yield listing
+        if self._draws_pixels or self.codec.columns.real_columns or payoffs.options(1).knee.any():
+            return
+        for start in range(0, len(rest), _LISTED_ROWS):
+            rows = rest[start : start + _LISTED_ROWS]
+            with standard_torch():
+                found = list_outcomes(self.steps, *batches.take((obs, action), rows), _LEAST_LISTED)
+            if found is not None and len(found.row):
+                yield found._replace(row=rows[found.row])
+
+    @cached_property
+    def step_cost(self) -> StepCost:
+        if self.table is not None:
+            return TABLE_COST
+        generators = [self.networks.payoff] + [self.networks.members[0]] * (not self._draws_pixels)
+        cost = network_cost(generators, sites=self.support.most_sites(self.codec) or 0, compiled=bool(self._compiled))
+        return cost._replace(call=cost.call * self.architecture.members)
 
     def raw(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Batch:
         if self.stochastic and not self._draws_pixels:

@@ -25,6 +25,7 @@ from worldmodels.model.memory import Memory
 from worldmodels.model.neural import NeuralDynamics
 from worldmodels.model.replay import Replay
 from worldmodels.model.state import State, begin, recall
+from worldmodels.model.step_cost import FILTER_COST, StepCost
 from worldmodels.storage import container
 
 __all__ = ["Outcome", "UnknownStateError", "WorldModel", "as_model", "load_model"]
@@ -65,6 +66,12 @@ class WorldModel:
     def family(self) -> str:
         return self.dynamics.family
 
+    @property
+    def step_cost(self) -> StepCost:
+        if self.memory is None:
+            return self.dynamics.step_cost
+        return StepCost(*map(sum, zip(self.memory.network.step_cost, FILTER_COST, strict=True)))
+
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome:
         """Draw one step for each row of `obs` and `action`. All randomness comes from `rng`.
 
@@ -101,7 +108,7 @@ class WorldModel:
                 )
             batches.put(next_obs, ~known, batches.take(obs, ~known))
             # A task may charge more out here than anywhere in the data.
-            lowest = np.minimum(self._lowest_reward, 0.0 if self.reward_fn is None else reward[~known])
+            lowest = np.minimum(self.lowest_reward, 0.0 if self.reward_fn is None else reward[~known])
             reward[~known], terminated[~known] = lowest, lowest >= 0
         return outcome
 
@@ -206,7 +213,7 @@ class WorldModel:
         return edges
 
     @cached_property
-    def _lowest_reward(self) -> float:
+    def lowest_reward(self) -> float:
         """Under a new task of costs, ending the episode for free would make ignorance pay, however rare they are."""
         experience = self.experience
         if self.reward_fn is None:

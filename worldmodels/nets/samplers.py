@@ -79,14 +79,14 @@ class TooManyOutcomes(Exception):
 
 
 class Enumeration(Sampler):
-    """Every discrete outcome that has any real chance, with its probability."""
+    """Every discrete outcome whose probability is above `least`, with that probability."""
 
-    def __init__(self, rows: int, limit: int) -> None:
-        self.probabilities, self.limit = torch.ones(rows, dtype=torch.float64), limit
+    def __init__(self, rows: int, limit: int, least: float) -> None:
+        self.probabilities, self.limit, self.least = torch.ones(rows, dtype=torch.float64), limit, least
 
     def pick(self, logits: Tensor) -> tuple[Rows, Tensor]:
         probabilities = self.probabilities[:, None] * logits.softmax(dim=1)
-        parents, options = (probabilities > 1e-8).nonzero().T
+        parents, options = (probabilities > self.least).nonzero().T
         if len(parents) > self.limit:
             raise TooManyOutcomes
         self.probabilities = probabilities[parents, options]

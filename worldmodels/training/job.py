@@ -38,6 +38,7 @@ class Job:
     progress: bool
     path: Path | None = None
     fingerprint: str = ""  # of the request that `path` belongs to
+    online: bool = False  # the data is that of an improving agent, in order
     section: str = ""  # begins the name of each run, where a fit has several parts with the same runs
     states: dict[str, TrainerState] = field(default_factory=dict)
     inherited: dict[str, TrainerState] = field(default_factory=dict)  # from the model that this fit continues

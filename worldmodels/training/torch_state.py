@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+HAS_BFLOAT16: bool = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()  # in hardware; emulated, it is slower
 _lock = threading.Lock()
 _saved: dict[int, tuple[int, torch.dtype]] = {}  # the user's settings, for each thread that is inside
 
