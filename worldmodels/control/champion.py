@@ -28,12 +28,17 @@ class Champion:
         self._newest: _Entry | None = None
         self._optimism: list[float] = []
 
-    def consider(self, agent: BaseAlgorithm, model: WorldModel, seed: int) -> tuple[BaseAlgorithm, float]:
-        """The best agent so far, and the return of `agent` in `model`, in which it has just been trained."""
+    def consider(self, agent: BaseAlgorithm, model: WorldModel, worst: float, seed: int) -> tuple[BaseAlgorithm, float]:
+        """The best agent so far, and the return of `agent` in `model`, in which it has just been trained.
+
+        `worst` is the least return of a real episode.
+        """
 
         def judged(agent: BaseAlgorithm) -> _Entry:
             played = imagine(agent, model, _EPISODES, model.time_limit or DEFAULT_TIME_LIMIT, seed)
-            return _Entry(agent, float(played.returns.mean()))
+            # One episode that leaves the data may pay the least reward a thousand times, and outweigh all the others.
+            known = played.returns[played.unknown == 0]
+            return _Entry(agent, float(played.returns.clip(known.min(initial=worst)).mean()))
 
         if self._newest is not None:
             rivals = [judged(entry.agent) for entry in (self._newest, self._proven) if entry]

@@ -53,7 +53,8 @@ class Learner:
             foresight=self.plan.foresight(len(data)),
             cut_off=None if explores else self._cut_off(model, data, fit_seed),
         )
-        best, imagined_return = self.champion.consider(agent, model, score_seed)
+        worst = np.bincount(data.episode, data.reward).min()
+        best, imagined_return = self.champion.consider(agent, model, worst, score_seed)
         summary = Round(len(data), real_return, imagined_return)
         for name, value in summary._asdict().items():
             if value is not None:
