@@ -1,21 +1,14 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 READY := .venv/.ready
 
-# The other two environments leave out what is marked slow, to keep CI short.
-QUICK ?= -n 2 -m "not slow"
-
-.PHONY: demo test test-oldest test-newest lint install-check checkpoint
+.PHONY: demo test lint install-check checkpoint
 
 demo: $(READY)
 	$(BIN)/worldmodels demo --force
 
 test: $(READY)
 	$(BIN)/pytest -n 2
-
-# The oldest Python with the least versions that pyproject.toml allows, and the newest Python.
-test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest $(QUICK)
 
 # mypy and import-linter need `envs/` inside the package, as it is once installed.
 lint: $(READY)
@@ -34,11 +27,7 @@ checkpoint: $(READY)
 	$(BIN)/worldmodels collect SGANGrid2D-v0 --steps 300000 --out build/grid2d.wmd --force
 	$(BIN)/worldmodels fit build/grid2d.wmd --model sgan --out worldmodels/checkpoints/grid2d.wm --force
 
-.venv-%/.ready: pyproject.toml constraints.txt .ci/environment .ci/requirements.py
-	PYTHON=$(PYTHON) bash .ci/environment $*
-	touch $@
-
-$(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+$(READY): .python-version pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@

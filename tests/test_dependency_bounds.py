@@ -1,4 +1,4 @@
-"""What older releases of our dependencies get wrong in silence. `make test-oldest` runs these on the least allowed."""
+"""What older releases of our dependencies get wrong in silence."""
 
 import gzip
 import struct

@@ -134,7 +134,7 @@ def game_2048(fours: float, seed: int) -> Result:
             return not len(added)
         return len(added) == 1 and added[0] in (1, 2) and not moved[drawn != moved].any()
 
-    illegal = ~np.array(list(map(is_legal, fresh.obs, fresh.action, outcome.next_obs)))
+    illegal = ~np.array(list(map(is_legal, fresh.obs, fresh.action, outcome.next_obs, strict=True)))
     ratio = data.terminated.mean() / paths.terminated.mean()
     return {"illegal and known": np.mean(illegal & outcome.known), "length ratio": ratio} | time
 

@@ -110,6 +110,6 @@ def import_(sources: tuple[Path, ...], out: Path, force: bool, **chosen: Any) ->
         _save(wm.read_minari(first) if is_minari else wm.read_video(sources, **chosen), out)
 
 
-def _save(data: "wm.Transitions", out: Path) -> None:
+def _save(data: wm.Transitions, out: Path) -> None:
     data.save(out)
     click.echo(f"{data}\nSaved {out}")

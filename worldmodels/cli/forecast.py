@@ -66,13 +66,13 @@ def forecast(
     click.echo(f"{result}\nSaved {out}" + f" and {table}" * bool(table))
 
 
-def _first_obs(log: "wm.Transitions") -> Any:
+def _first_obs(log: wm.Transitions) -> Any:
     from worldmodels.data.spaces import single
 
     return single(log.observation_space, log.obs)
 
 
-def _write(result: "wm.Forecast", path: Path) -> None:
+def _write(result: wm.Forecast, path: Path) -> None:
     from worldmodels.data import batches
     from worldmodels.storage.files import atomic_path
 

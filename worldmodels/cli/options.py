@@ -26,7 +26,7 @@ def _parse_pairs(context: click.Context, parameter: click.Parameter, pairs: tupl
             raise click.BadParameter(f"{pair!r} must have the form NAME=VALUE.")
         try:
             parsed[name] = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             parsed[name] = text
     return parsed
 

@@ -51,7 +51,7 @@ class CameraCodec:
         next_obs: np.ndarray,
         space: gym.spaces.Box,
         training: AutoencoderFitConfig,
-        old: "CameraCodec | None",
+        old: CameraCodec | None,
         name: str,
     ) -> Self:
         axis, rng = stack_axis(obs, next_obs), np.random.default_rng(training.job.seed)

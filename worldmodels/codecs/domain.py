@@ -34,7 +34,7 @@ class ColumnDomain(NamedTuple):
         return cls(np.full(count, -np.inf), np.full(count, np.inf), np.zeros(count, bool), np.full(count, latent))
 
     @classmethod
-    def joined(cls, domains: "list[ColumnDomain]") -> Self:
+    def joined(cls, domains: list[ColumnDomain]) -> Self:
         return cls(*map(np.concatenate, zip(cls.unbounded(0), *domains, strict=True)))
 
 

@@ -31,9 +31,7 @@ class InputCodec:
     limit: float = 30.0  # standard deviations; keeps the networks finite on any input
 
     @classmethod
-    def fit(
-        cls, columns: np.ndarray, domain: ColumnDomain, targets: ColumnCodec, previous: "InputCodec | None"
-    ) -> Self:
+    def fit(cls, columns: np.ndarray, domain: ColumnDomain, targets: ColumnCodec, previous: InputCodec | None) -> Self:
         vocabularies = dict(previous.vocabularies) if previous else {}
         for index, column in enumerate(columns.T):
             may_be_few = not domain.latent[index] and len(np.unique(column[: 16 * FEW_VALUES])) <= FEW_VALUES

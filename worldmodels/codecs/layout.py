@@ -39,7 +39,7 @@ class ObservationLayout:
     parts: list[TileTokenizer | CameraCodec | None]
 
     @classmethod
-    def fit(cls, data: Transitions, previous: "ObservationLayout | None", camera: AutoencoderFitConfig) -> Self:
+    def fit(cls, data: Transitions, previous: ObservationLayout | None, camera: AutoencoderFitConfig) -> Self:
         spaces = list(leaf_spaces(data.observation_space).values())
         arrays = list(zip(batches.leaves(data.obs), batches.leaves(data.next_obs), strict=True))
         parts: list[TileTokenizer | CameraCodec | None] = [None] * len(spaces)
@@ -63,7 +63,7 @@ class ObservationLayout:
     def lossless(self) -> bool:
         return not any(isinstance(part, CameraCodec) for part in self.parts)
 
-    def matches(self, other: "ObservationLayout") -> bool:
+    def matches(self, other: ObservationLayout) -> bool:
         """Whether cells and columns mean the same in both, so that what was learned on one holds for the other."""
         kinds = ([(type(p), len(d.low)) for p, d in zip(x.parts, x.domains, strict=True)] for x in (self, other))
         return next(kinds) == next(kinds)

@@ -37,7 +37,7 @@ class GridMoveCodec:
 
     @classmethod
     def fit(
-        cls, cells: np.ndarray, after: np.ndarray, grid: tuple[int, int], tokens: int, previous: "GridMoveCodec | None"
+        cls, cells: np.ndarray, after: np.ndarray, grid: tuple[int, int], tokens: int, previous: GridMoveCodec | None
     ) -> Self:
         rarity = np.argsort(np.argsort(np.bincount(cells.ravel(), minlength=tokens), kind="stable"))
         if previous:

@@ -39,7 +39,7 @@ class TileTokenizer:
     tiles: np.ndarray  # (tokens, tile height, tile width, channels)
 
     @classmethod
-    def fit(cls, arrays: list[np.ndarray], previous: "TileTokenizer | None") -> Self | None:
+    def fit(cls, arrays: list[np.ndarray], previous: TileTokenizer | None) -> Self | None:
         """The tiling of these batches, or None where they have too many distinct tiles."""
         sample = np.concatenate([array[:: max(1, 2 * len(array) // _SAMPLE)] for array in arrays])
         size = previous.tiles.shape[1:3] if previous else _best_size(as_pictures(sample))

@@ -63,7 +63,7 @@ class TransitionCodec:
         steps: ParsedTransitions,
         layout: ObservationLayout,
         action_space: gym.Space,
-        previous: "TransitionCodec | None",
+        previous: TransitionCodec | None,
     ) -> Self:
         now, action, after, payoff = steps
         inputs, observed = input_columns(now, action).numpy(), ColumnDomain.joined(layout.domains)

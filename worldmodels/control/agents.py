@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 from worldmodels.control.callbacks import FadingExploration, Pause
 from worldmodels.control.cloning import can_clone, clone
-from worldmodels.control.settings import envs_for, horizon_of, is_long_run, require_suitable, settings_for
+from worldmodels.control.settings import envs_for, is_long_run, require_suitable, settings_for
 from worldmodels.control.shortcuts import BatchedBootstrap, shortcuts
 from worldmodels.control.uncertainty import CutOff, CutOffRollout
 from worldmodels.control.units import ActionUnits, InAgentUnits, measure_observations, reward_units
@@ -78,7 +78,6 @@ class AgentTrainer:
         seed: int | None,
         callback: BaseCallback | None = None,
         later: int = 0,
-        foresight: float = 1.0,
         cut_off: CutOff | None = None,
         imitated: tuple[Batch, Any] | None = None,
         **episodes: Any,
@@ -104,8 +103,6 @@ class AgentTrainer:
             scaled = InAgentUnits(VecMonitor(learned), (offset, scale), self._units)
             env = BatchedBootstrap(scaled)
             agent, is_new = self._agent_in(env, steps + later, agent_seed), self.agent is None
-            if "gamma" not in self.options and is_long:
-                agent.gamma = agent.rollout_buffer.gamma = 1 - 1 / horizon_of(model, foresight)  # type: ignore[attr-defined]
             self.agent, (obs, _, next_obs) = agent, model.experience.examples
             try:
                 measure_observations(agent, self._observations(batches.concatenate([obs, next_obs])), share)
@@ -123,7 +120,7 @@ class AgentTrainer:
                     self._units.apply_to(agent, env.action_space)
 
     def forget(self) -> None:
-        """Let the next call begin from the first weights, since its task is another. Schedules run on."""
+        """Let the next call begin from the first weights. Schedules run on."""
         self._rounds = 0
 
     def _agent_in(self, env: VecEnv, steps: int, seed: int) -> BaseAlgorithm:

@@ -27,11 +27,8 @@ def is_log_good(model: WorldModel, seed: int) -> bool:
 
 
 def can_clone(policy: Any) -> bool:
-    return (
-        type(policy).get_distribution is ActorCriticPolicy.get_distribution
-        if hasattr(policy, "get_distribution")
-        else False
-    )
+    """Recurrent, masked and off-policy ones have no plain distribution of actions for an observation."""
+    return getattr(type(policy), "get_distribution", None) is ActorCriticPolicy.get_distribution
 
 
 def clone(policy: ActorCriticPolicy, obs: Batch, action: np.ndarray) -> None:

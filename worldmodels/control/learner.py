@@ -21,7 +21,6 @@ from worldmodels.fitting import refit
 from worldmodels.model.state import recall
 from worldmodels.model.world_model import WorldModel
 
-_SOBERING = 0.2, 0.8  # the part of a run over which hope for doubtful steps fades
 _MOST_MADE_UP = 8  # rounds of training that the new agent of a resumed run gets at once
 
 
@@ -41,7 +40,9 @@ class Learner:
         # Half of the branches begin in the latest quarter of the data, since the agent will be near it.
         rows = np.r_[: len(data), np.arange(len(data) * 3 // 4, len(data)).repeat(2)]
         explores = lacks_a_goal(model)
-        if last and lacks_a_goal(last.model) and not explores:
+        has_found_goal = last and lacks_a_goal(last.model) and not explores
+        # Where episodes end, an agent clings to the first way of staying alive that a poor model showed it.
+        if has_found_goal or (data.terminated.any() and self.plan.starts_afresh(number)):
             self.trainer.forget()
         agent = self.trainer.train(
             curious(model) if explores else model,
@@ -50,7 +51,6 @@ class Learner:
             later=self.plan.imagined_steps * max(0, self.plan.rounds - number),
             max_episode_steps=min(self.rollout_length, model.time_limit or DEFAULT_TIME_LIMIT),
             start_fn=branching_from(recall(model, data, rows, np.random.default_rng(fit_seed)), model),
-            foresight=self.plan.foresight(len(data)),
             cut_off=None if explores else self._cut_off(model, data, fit_seed),
         )
         worst = np.bincount(data.episode, data.reward).min()
@@ -65,15 +65,12 @@ class Learner:
     def _cut_off(self, model: WorldModel, data: Transitions, seed: int) -> CutOff:
         """A doubtful step counts as an average logged one, which pays only while the agent is no better than its log.
 
-        Where episodes end, an agent in trouble could take such steps for ever. At first that is let be the better
-        of an end and going on, so that it tries something new. By the late rounds it is the worse.
+        Where episodes end, an agent in trouble would escape its end by such steps, so they never pay.
         """
         if suits := Disagreement.suits(model):
             steps = data.obs, data.action, data.next_obs
             self.disagreement.learn(model, *steps, updates=self.plan.ensemble_updates, seed=seed)
-        reward = data.reward.mean()
-        if data.terminated.any():
-            reward = np.interp(len(data) / self.plan.budget, _SOBERING, (max(reward, 0), min(reward, 0)))
+        reward = min(data.reward.mean(), 0 if data.terminated.any() else np.inf)
         return CutOff(reward, data.terminated.mean(), self.disagreement if suits else None)
 
     def _refitted(self, last: WorldModel | None, data: Transitions, number: int, seed: int) -> WorldModel:

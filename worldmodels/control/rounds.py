@@ -6,7 +6,7 @@ from typing import Self
 
 _FEWEST_ROUNDS, _ROUNDS_A_ROOT, _MOST_ROUNDS = 8, 0.28, 100
 _LEAST_IMAGINED, _IMAGINED_A_REAL_STEP, _MOST_IMAGINED = 700_000, 700, 60_000_000  # in the whole run
-_FIRST_FORESIGHT = 0.15
+_FRESH_STARTS, _STEPS_TO_RELEARN = (0.2, 0.4, 0.6), 2_500_000  # shares of the run; imagined steps
 _OFF_POLICY_COST = 12  # of an imagined step, over that for an on-policy agent
 _LEAST_UPDATES, _UPDATES_A_REAL_STEP, _MOST_UPDATES = 300, 1, 2000  # of the model, in a round
 
@@ -36,9 +36,10 @@ class Plan:
     def ensemble_updates(self) -> int:
         return min(max(_LEAST_UPDATES // 3, self.real_steps * 4 // 5), _MOST_UPDATES)
 
-    def foresight(self, taken: int) -> float:
-        """The share of its horizon that the agent looks ahead. One that is far-sighted from the start plays safe."""
-        return min(1.0, _FIRST_FORESIGHT + 2 * (1 - _FIRST_FORESIGHT) * taken / self.budget)
+    def starts_afresh(self, number: int) -> bool:
+        """Whether this round gives up the agent's weights, which only a run with the time to learn again can do."""
+        has_time = _FRESH_STARTS[0] * self.rounds * self.imagined_steps >= _STEPS_TO_RELEARN
+        return has_time and number - 1 in [round(share * self.rounds) for share in _FRESH_STARTS]
 
     def number(self, taken: int) -> int:
         """That of the round which ends with `taken` real steps, from 1."""

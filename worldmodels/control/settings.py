@@ -23,7 +23,6 @@ from worldmodels.data import batches
 from worldmodels.data.adapters import ActionAdapter
 from worldmodels.model.world_model import WorldModel
 
-_LEAST_HORIZON, _SHORT_HORIZON, _LONG_HORIZON = 30, 60, 200
 _SHORT_RUN, _LONG_RUN, _WIDE_RUN = 300_000, 600_000, 8_000_000  # imagined steps
 _FEW_COLUMNS = 6
 
@@ -38,17 +37,6 @@ def imagined_steps_for(model: WorldModel, algorithm: type) -> int:
         return _SHORT_RUN
     columns = batches.as_matrix(model.experience.examples[:2]).shape[1]
     return int(np.clip(_SHORT_RUN * (columns / _FEW_COLUMNS) ** 3, _SHORT_RUN, _WIDE_RUN))
-
-
-def horizon_of(model: WorldModel, share: float) -> float:
-    """How many steps ahead an agent should look: more where the state changes slowly, as under a short time step."""
-    obs, _, next_obs = map(batches.as_matrix, model.experience.examples)
-    spread = np.r_[obs, next_obs].std(axis=0)
-    pace = np.median((next_obs - obs).std(axis=0)[spread > 0] / spread[spread > 0]) if spread.any() else 0.0
-    # An end may lie far ahead however quickly things change.
-    least = _LONG_HORIZON / 2 if model.experience.terminations else _SHORT_HORIZON
-    most = np.clip((model.time_limit or np.inf) / 2, least, _LONG_HORIZON)
-    return max(_LEAST_HORIZON, share * float(np.clip(_SHORT_HORIZON / max(pace, 1e-6), least, most)))
 
 
 def is_long_run(algorithm: type, steps: int) -> bool:

@@ -107,7 +107,7 @@ class ActionUnits:
     def __call__(self, action: np.ndarray) -> np.ndarray:
         return np.asarray(self.centre + self.scale * action)
 
-    def inverse(self) -> "ActionUnits":
+    def inverse(self) -> ActionUnits:
         return ActionUnits(-self.centre / self.scale, 1 / self.scale)
 
     def own_space(self, space: gym.spaces.Box) -> gym.spaces.Box:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import optree
 
-Batch: TypeAlias = Any
-B = TypeVar("B")
+type Batch = Any
 
 
 def map_leaves(function: Callable[..., Any], *batches: Batch) -> Batch:
@@ -29,7 +28,7 @@ def size(batch: Batch) -> int:
     return len(batch if type(batch) is np.ndarray else leaves(batch)[0])
 
 
-def take(batch: B, rows: Any) -> B:
+def take[B](batch: B, rows: Any) -> B:
     source: Any = batch
     if isinstance(source, (dict, tuple)):
         return cast(B, map_leaves(lambda leaf: take(leaf, rows), source))
@@ -53,7 +52,7 @@ def concatenate(batches: Iterable[Batch]) -> Batch:
     return map_leaves(lambda *parts: np.concatenate(parts), *batches)
 
 
-def repeat(batch: B, times: int) -> B:
+def repeat[B](batch: B, times: int) -> B:
     """Each row `times` times in a row. A single row is broadcast, which `distinct` spots at no cost."""
     if size(batch) == 1:
         return cast(B, map_leaves(lambda leaf: np.broadcast_to(leaf, (times, *leaf.shape[1:])), batch))

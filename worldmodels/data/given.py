@@ -1,14 +1,12 @@
 """Columns that the world supplies and nobody controls, such as the weather. They end the observation."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from worldmodels.data import batches
-
-Data = TypeVar("Data")
 
 
 def with_given(obs: Any, next_obs: Any, given: Any, episode: Any) -> tuple[np.ndarray, np.ndarray | None, int]:
@@ -42,7 +40,7 @@ def require_flat(space: gym.Space, given: int) -> None:
         )
 
 
-def held_still(data: Data) -> Data:
+def held_still[Data](data: Data) -> Data:
     """`data` as a model learns it, which must not try to predict the given columns."""
     log: Any = data
     if not (count := log.description.given):

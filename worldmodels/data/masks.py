@@ -50,7 +50,7 @@ def masks_in(info: dict[str, Any], count: int, width: int) -> np.ndarray:
 def mask_parts(space: Any) -> list[slice]:
     """Where the choices of each part of an action lie in a mask."""
     ends = np.cumsum(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec).tolist()
-    return list(map(slice, [0, *ends], ends))
+    return list(map(slice, [0, *ends[:-1]], ends, strict=True))
 
 
 def chosen(space: Any, values: np.ndarray, action: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -11,14 +11,13 @@ from worldmodels.data import batches
 from worldmodels.data.inference import MAX_DISCRETE_SPAN
 from worldmodels.data.spaces import ARRAY_SPACES, bounds, require_same_spaces
 
-Data = TypeVar("Data")
 Names = tuple[str, ...]
 Labels = Mapping[str, Names]
 
 _REFIT = "Add the two logs with +, and fit a new model."
 
 
-def in_terms_of(reference: Any, data: Data) -> Data:
+def in_terms_of[Data](reference: Any, data: Data) -> Data:
     """`data` in the column order, codes and spaces of a data set or model, grown to hold what is new.
 
     Data that has other columns, or did not come from a table, keeps its observations as they are.
@@ -54,7 +53,7 @@ def in_terms_of(reference: Any, data: Data) -> Data:
     return matched
 
 
-def matched_to(model: Any, data: Data, name: str) -> Data:
+def matched_to[Data](model: Any, data: Data, name: str) -> Data:
     """`data` in the model's codes and spaces, which cannot grow."""
     matched: Any = in_terms_of(model, data)
     for column, labels in matched.description.labels.items():
@@ -85,7 +84,7 @@ def _require_same_places(first: Any, second: Any) -> None:
         raise ValueError(f"The columns {list(theirs)} do not match {list(ours)}. Read the same columns of both.")
 
 
-def _with_actions_of(reference: Any, data: Data) -> Data:
+def _with_actions_of[Data](reference: Any, data: Data) -> Data:
     """An idle log's one action says nothing of the space that it came from."""
     log: Any = data
     own, wanted = log.action_space, reference.action_space

@@ -210,7 +210,7 @@ class Transitions:
         breaks = (np.diff(index) != 1) | (np.diff(picked["episode"]) != 0)
         return dataclasses.replace(self, **picked | {"episode": np.r_[0, np.cumsum(breaks)][: len(index)]})
 
-    def __add__(self, other: "Transitions") -> Self:
+    def __add__(self, other: Transitions) -> Self:
         """Both data sets, matched by column name, in spaces that hold both.
 
         If only one has action masks, the sum has none, and a warning says so.

@@ -137,7 +137,7 @@ class Counts:
         return places
 
     @cached_property
-    def _indexes(self) -> tuple["RowIndex", "RowIndex"]:
+    def _indexes(self) -> tuple[RowIndex, RowIndex]:
         return RowIndex(self.states), RowIndex(self.actions)
 
 

@@ -40,7 +40,7 @@ class Dynamics(Protocol):
 
     def sample(self, obs: Batch, action: Batch, rng: np.random.Generator) -> Outcome: ...
 
-    def outcomes(self) -> "Counts | None":
+    def outcomes(self) -> Counts | None:
         """The table from which steps are drawn, if there is one."""
 
     def listed(self, obs: Batch, action: Batch) -> Iterator[Listing]:
@@ -55,7 +55,7 @@ class Dynamics(Protocol):
     def novelty(self, obs: Batch, action: Batch) -> np.ndarray:
         """How little data lies behind each step: above 1 where it is less than behind 99% of the data's own."""
 
-    def resampled(self, rng: np.random.Generator) -> "Dynamics":
+    def resampled(self, rng: np.random.Generator) -> Dynamics:
         """Other dynamics that would explain the data about as well: a member of an endless ensemble."""
 
     def log_prob(self, obs: Batch, action: Batch, next_obs: Batch) -> np.ndarray: ...

@@ -62,7 +62,7 @@ class Experience:
     good_return: float | None  # that which 95% of the episodes did not exceed
 
     @classmethod
-    def of(cls, data: Transitions, rng: np.random.Generator, previous: "Experience | None") -> Self:
+    def of(cls, data: Transitions, rng: np.random.Generator, previous: Experience | None) -> Self:
         rows = np.flatnonzero(data.is_start if data.is_start.any() else np.diff(data.episode, prepend=-1))
         starts, start_counts = _tally_starts(batches.take(data.obs, rows), np.ones(len(rows)), rng)
         if previous and not data.is_start.any():
@@ -92,7 +92,7 @@ class Experience:
             good_return=float(np.quantile(np.bincount(data.episode, data.reward), 0.95)),
         )
 
-    def added_to(self, old: "Experience", table: Counts, space: gym.Space, rng: np.random.Generator) -> Self:
+    def added_to(self, old: Experience, table: Counts, space: gym.Space, rng: np.random.Generator) -> Self:
         """The experience of a `table` that holds the old data as well as this. `space` is that of its actions."""
         starts, start_counts = self.starts, self.start_counts
         if starts is not old.starts:

@@ -47,7 +47,7 @@ class Forecast:
     def obs_names(self) -> tuple[str, ...]:
         return self.description.obs_names or value_names(self.observation_space, "obs")
 
-    def plot(self, path: str | Path | None = None, truth: Any = None) -> "Figure":
+    def plot(self, path: str | Path | None = None, truth: Any = None) -> Figure:
         """Draw the past and each column's bands. `truth` is what really followed, as `Transitions` or observations."""
         from worldmodels.model.forecast_plot import plot_forecast  # matplotlib is slow to import
 

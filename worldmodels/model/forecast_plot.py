@@ -21,7 +21,7 @@ _MOST_COLUMNS, _MOST_DRIVERS = 8, 4
 _DOUBTFUL = 0.1  # the share of draws from which a step is marked as unknown
 
 
-def plot_forecast(forecast: "Forecast", path: str | Path | None, truth: Any) -> Figure:
+def plot_forecast(forecast: Forecast, path: str | Path | None, truth: Any) -> Figure:
     about, steps, names = forecast.description, forecast.known.shape[1], forecast.obs_names
     if isinstance(truth, Transitions):
         truth = matched_to(forecast, truth, "the truth").next_obs

@@ -37,7 +37,7 @@ def _paired(noise: np.ndarray, sign: int, options: dict[str, Any]) -> np.ndarray
     return noise
 
 
-def forecast(model: "WorldModel", past: Any, actions: Batch, given: Any, draws: int, seed: int | None) -> Forecast:
+def forecast(model: WorldModel, past: Any, actions: Batch, given: Any, draws: int, seed: int | None) -> Forecast:
     actions, rng = as_batch(model.action_space, actions, "actions", bounded=False), _Antithetic(np.random.PCG64(seed))
     if not (steps := batches.size(actions)):
         raise ValueError("actions is empty. Pass one action for each step to come.")
@@ -67,7 +67,7 @@ def forecast(model: "WorldModel", past: Any, actions: Batch, given: Any, draws: 
 
 
 def paths(
-    model: "WorldModel",
+    model: WorldModel,
     state: State,
     actions: Batch,
     given: np.ndarray | None,
@@ -92,7 +92,7 @@ def paths(
     return obs, reward, terminated, known
 
 
-def _present(model: "WorldModel", past: Any, draws: int, rng: np.random.Generator) -> tuple[State, Batch, Batch]:
+def _present(model: WorldModel, past: Any, draws: int, rng: np.random.Generator) -> tuple[State, Batch, Batch]:
     """A state for each draw, and the observations and actions that led there."""
     if not isinstance(past, Transitions):
         obs = as_batch(model.observation_space, one_row(model.observation_space, past), "past", bounded=False)
@@ -105,7 +105,7 @@ def _present(model: "WorldModel", past: Any, draws: int, rng: np.random.Generato
     return recall(model, past, np.full(draws, len(past)), rng), seen, past.action
 
 
-def _checked_given(model: "WorldModel", given: Any, steps: int) -> np.ndarray:
+def _checked_given(model: WorldModel, given: Any, steps: int) -> np.ndarray:
     count, names = model.description.given, model.description.obs_names
     if not count:
         raise ValueError("This model has no given columns. Leave given out, or name them as you read the log.")

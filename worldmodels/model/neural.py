@@ -165,7 +165,7 @@ class NeuralDynamics:
         return (leverage / posterior.unusual).numpy()
 
     @standard_torch()
-    def resampled(self, rng: np.random.Generator) -> "NeuralDynamics":
+    def resampled(self, rng: np.random.Generator) -> NeuralDynamics:
         index = int(rng.integers(self.architecture.members))
         member, posterior = self.networks.members[index], self.posteriors[index]
         drawn = nn.ModuleList([member if posterior is None else posterior.draw(member, rng)])

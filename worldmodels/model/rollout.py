@@ -50,7 +50,7 @@ class Rollout:
 
     def __init__(
         self,
-        model: "WorldModel",
+        model: WorldModel,
         count: int,
         *,
         max_episode_steps: int | None = None,
@@ -68,7 +68,7 @@ class Rollout:
         self._elapsed = np.zeros(count, np.int64)
 
     @classmethod
-    def starting_at(cls, model: "WorldModel", state: State, *, steps: int | None) -> Self:
+    def starting_at(cls, model: WorldModel, state: State, *, steps: int | None) -> Self:
         """One copy for each row of `state`, which lasts for at most `steps`."""
         rollout = cls(model, batches.size(state), max_episode_steps=steps)
         rollout._state = batches.copy(state)

@@ -20,16 +20,16 @@ class State(NamedTuple):
     memory: Any = None  # the filter's state, if the model has memory
     place: Any = None  # in the replay of the given columns, if it has any
 
-    def take(self, rows: Any) -> "State":
+    def take(self, rows: Any) -> State:
         return State(*[None if part is None else batches.take(part, rows) for part in self])
 
-    def put(self, rows: Any, other: "State") -> None:
+    def put(self, rows: Any, other: State) -> None:
         for part, values in zip(self, other, strict=True):
             if part is not None:
                 batches.put(part, rows, values)
 
 
-def begin(model: "WorldModel", obs: Batch, rng: np.random.Generator, *, at_start: bool) -> State:
+def begin(model: WorldModel, obs: Batch, rng: np.random.Generator, *, at_start: bool) -> State:
     """The state of which only `obs` is known, and whether an episode starts there."""
     memory, count = None, batches.size(obs)
     if model.memory is not None:
@@ -40,7 +40,7 @@ def begin(model: "WorldModel", obs: Batch, rng: np.random.Generator, *, at_start
     return State(obs, memory, model.replay.find(given_of(model, obs), rng) if model.replay else None)
 
 
-def recall(model: "WorldModel", log: Any, rows: np.ndarray, rng: np.random.Generator) -> State:
+def recall(model: WorldModel, log: Any, rows: np.ndarray, rng: np.random.Generator) -> State:
     """The state before each of `rows`, knowing the steps before it. `log` is `Transitions` or `Stretches`.
 
     The row after the last stands for the state that the log ends in.
@@ -54,7 +54,7 @@ def recall(model: "WorldModel", log: Any, rows: np.ndarray, rng: np.random.Gener
 
 
 def advance(
-    model: "WorldModel",
+    model: WorldModel,
     state: State,
     action: Batch,
     rng: np.random.Generator,
@@ -84,7 +84,7 @@ def advance(
     return outcome, State(batches.copy(outcome.next_obs), memory, place)
 
 
-def log_prob_after(model: "WorldModel", log: Any, rows: np.ndarray) -> np.ndarray:
+def log_prob_after(model: WorldModel, log: Any, rows: np.ndarray) -> np.ndarray:
     """The log-probability of each of `rows`, knowing the steps before it. Given columns are not scored."""
     obs, action, next_obs = batches.take((log.obs, log.action, log.next_obs), rows)
     given = given_of(model, next_obs)
@@ -98,7 +98,7 @@ def log_prob_after(model: "WorldModel", log: Any, rows: np.ndarray) -> np.ndarra
     return np.logaddexp.reduce(each) - np.log(len(each))
 
 
-def novelty(model: "WorldModel", state: State, action: Batch) -> np.ndarray:
+def novelty(model: WorldModel, state: State, action: Batch) -> np.ndarray:
     """How little data lies behind each step, as in `Dynamics.novelty`."""
     if model.memory is None:
         return model.dynamics.novelty(state.obs, action)

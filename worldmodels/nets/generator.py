@@ -33,7 +33,7 @@ class DiscreteChoices(NamedTuple):
     moves: Tensor  # [N, S]
     picks: list[Tensor]
 
-    def take(self, nodes: Rows) -> "DiscreteChoices":
+    def take(self, nodes: Rows) -> DiscreteChoices:
         rows = nodes if self.rows is ALL_ROWS else self.rows[nodes]
         return DiscreteChoices(rows, self.moves[nodes], [pick[nodes] for pick in self.picks])
 

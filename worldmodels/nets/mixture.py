@@ -28,7 +28,7 @@ class Mixture(NamedTuple):
     def log_weights(self) -> Tensor:
         return self.logits.log_softmax(dim=1)
 
-    def calibrated(self, calibration: Calibration) -> "Mixture":
+    def calibrated(self, calibration: Calibration) -> Mixture:
         origin, share, gain = map(torch.tensor, (calibration.origin, calibration.mean_share, calibration.spread_gain))
         mean = self.overall_mean
         linear = origin + share * (mean - origin) + gain * (self.linear - mean)

@@ -96,7 +96,7 @@ class StateSpace:
     def with_weights(self, weights: np.ndarray) -> Self:
         shapes = [getattr(self, name).shape for name in _WEIGHTS]
         parts = np.split(weights, np.cumsum(np.prod(shapes, axis=1))[:-1])
-        return type(self)(*map(np.reshape, parts, shapes), self.observed)  # type: ignore[call-arg]
+        return type(self)(*map(np.reshape, parts, shapes, strict=True), self.observed)  # type: ignore[call-arg]
 
     def member(self, index: int) -> Self:
         return replace(self, **{name: getattr(self, name)[[index]] for name in _WEIGHTS})

@@ -1,7 +1,5 @@
 """A network's weights as named arrays, and their passage to a network with more inputs or outputs."""
 
-from typing import TypeVar
-
 import numpy as np
 import torch
 from torch import nn
@@ -9,14 +7,13 @@ from torch import nn
 from worldmodels.nets.generator import Generator
 
 _HANDICAP = 5.0
-Network = TypeVar("Network", bound=nn.Module)
 
 
 def weights_of(network: nn.Module) -> dict[str, np.ndarray]:
     return {name: tensor.cpu().numpy().copy() for name, tensor in network.state_dict().items()}
 
 
-def load_weights(network: Network, weights: dict[str, np.ndarray]) -> Network:
+def load_weights[Network: nn.Module](network: Network, weights: dict[str, np.ndarray]) -> Network:
     network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return network
 

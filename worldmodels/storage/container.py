@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -25,8 +25,6 @@ MAX_HEADER_BYTES = 64 << 20
 MAX_NESTING = 64
 _DEFLATE_LIMIT = 1100  # no deflate stream expands more than about 1,032 times
 _OPENERS = {"data set": "Transitions.load", "model": "load_model", "checkpoint": "fit(..., checkpoint=)"}
-
-T = TypeVar("T")
 
 
 class FileFormatError(ValueError):
@@ -45,7 +43,7 @@ def write(path: str | Path, kind: str, content: Any) -> None:
                 np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
-def read(path: str | Path, kind: str, build: Callable[[Any], T]) -> T:
+def read[T](path: str | Path, kind: str, build: Callable[[Any], T]) -> T:
     """Open a file of the given kind and pass its content to `build`, whose complaints also name the file."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"There is no {kind} file at {path}. Check the path.")

@@ -6,7 +6,7 @@ is renamed is mapped there. Any other change is a new format, with a step in upg
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import optree
 
@@ -51,7 +51,6 @@ MANIFEST = {
     "trainer": "schedule arrays",
 }
 
-T = TypeVar("T")
 _CLASSES: dict[str, tuple[type, dict[str, str]]] = {}  # each kind's class, and the field behind each entry
 
 
@@ -62,7 +61,7 @@ class Part(NamedTuple):
     entries: dict[str, Any]
 
 
-def stored(kind: str, **renamed: str) -> Callable[[type[T]], type[T]]:
+def stored[T](kind: str, **renamed: str) -> Callable[[type[T]], type[T]]:
     """Let a dataclass stand for a kind of part. `renamed` gives the field of each entry that has another name."""
 
     def register(cls: Any) -> Any:
