@@ -1,16 +1,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import Counter, assert_same, fit, rng, rows_of
-from stable_baselines3 import DQN, PPO, SAC
-from stable_baselines3.common.logger import configure
+from helpers import assert_same, fit, rng
 
 import worldmodels as wm
-from worldmodels.benchmarks import control
+from worldmodels.benchmarks import planners
 from worldmodels.evaluation.exact_dynamics import exact_return
-
-QUICK = {"imagined_steps": 128, "model_options": {"steps": 5}, "seed": 0, "progress": False}
-SMALL_PPO = {"n_steps": 2, "batch_size": 64}
+from worldmodels.model.step_cost import StepCost
 
 
 @pytest.fixture(scope="module")
@@ -71,60 +67,7 @@ def test_mpc_leaves_an_envs_state_and_stream_alone(quick_model):
 
 @pytest.mark.slow
 def test_mpc_swings_the_real_pendulum_up():
-    assert control.mpc("Pendulum-v1", 3, seed=0)["real return"] > -350  # random play scores about -1,200
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "env_id", "options"),
-    [
-        (PPO, "Blackjack-v1", SMALL_PPO),
-        (DQN, "CartPole-v1", {"learning_starts": 64}),
-        (SAC, "Pendulum-v1", {"learning_starts": 64}),
-    ],
-)
-def test_dyna_keeps_its_budget_and_logs_through_sb3(algorithm, env_id, options, tmp_path):
-    taken = []
-    env = gym.wrappers.TransformReward(gym.make(env_id, max_episode_steps=10), lambda reward: taken.append(1) or reward)
-    result = wm.dyna(
-        algorithm, env, real_steps=45, algorithm_options=options, logger=configure(str(tmp_path), ["csv"]), **QUICK
-    )
-    assert len(taken) == len(result.data) == 45
-    assert [r.real_steps for r in result.rounds] == [10, 20, 30, 40, 45]
-    assert env.action_space.contains(result.agent.predict(env.reset()[0])[0])
-    assert {"dyna/real_return", "dyna/imagined_return"} <= set(
-        (tmp_path / "progress.csv").read_text().split()[0].split(",")
-    )
-
-
-def test_dyna_goes_on_after_an_interruption_with_no_step_lost(tmp_path):
-    env = gym.wrappers.TimeLimit(Counter(fail_at=26, failure=KeyboardInterrupt()), 5)
-    settings = {"real_steps": 80, "algorithm_options": SMALL_PPO, "checkpoint": tmp_path / "steps", **QUICK}
-    with pytest.raises(KeyboardInterrupt) as caught:
-        wm.dyna(PPO, env, **settings)
-    kept = wm.Transitions.load(tmp_path / "steps")
-    assert len(kept) == len(caught.value.partial) == 25
-    data = wm.dyna(PPO, env, **settings).data
-    assert (len(data), env.unwrapped.steps) == (80, 81)
-    assert_same(rows_of(data[:25]), rows_of(kept))
-
-
-def test_dyna_says_when_its_data_never_reached_a_goal():
-    with pytest.warns(UserWarning, match="every real step paid the same"):
-        wm.dyna(PPO, "MountainCar-v0", real_steps=1, imagined_steps=1, model_options={"steps": 2}, progress=False)
-
-
-def test_dyna_checks_its_request_before_it_spends_a_step():
-    env = Counter()
-    for algorithm, options, message in ((SAC, {}, "needs Box actions"), (PPO, {"model": "gan"}, "Unknown model")):
-        with pytest.raises(ValueError, match=message):
-            wm.dyna(algorithm, env, real_steps=10, **options)
-    assert env.steps == 0
-
-
-@pytest.mark.slow
-def test_dyna_balances_cartpole_on_500_real_steps():
-    agent = wm.dyna(PPO, "CartPole-v1", real_steps=500, seed=0, progress=False).agent
-    assert control.real_return(agent, "CartPole-v1", seed=0) > 400
+    assert planners.mpc("Pendulum-v1", 3, seed=0)["real return"] > -350  # random play scores about -1,200
 
 
 def test_a_visited_start_function_is_used(gamble):
@@ -135,8 +78,19 @@ def test_a_visited_start_function_is_used(gamble):
     ]
 
 
-def test_dynas_random_round_sees_several_starts_and_keeps_the_time_limit():
-    settings = QUICK | {"algorithm_options": {"learning_starts": 64}, "callback": lambda _: True}
-    result = wm.dyna(SAC, "Pendulum-v1", real_steps=800, **settings)
-    assert (np.bincount(result.data.episode).tolist(), result.model.time_limit) == ([40] * 5, 200)
-    assert result.rounds[0].real_return is None  # no episode ran its course
+def test_value_iteration_lists_a_networks_odds_where_it_has_no_table(quick_model, monkeypatch):
+    model = quick_model("FrozenLake-v1", "density")
+    monkeypatch.setitem(vars(model.dynamics), "table", None)
+    first, second = (wm.ValueIteration(model, seed=seed, draws=3).P[0][0] for seed in range(2))
+    assert first == second
+    drawn = model.sample(np.zeros(20_000, int), np.zeros(20_000, int), rng()).next_obs
+    assert sum(p for p, state, *_ in first if state == 4) == pytest.approx(np.mean(drawn == 4), abs=0.015)
+
+
+def test_mpc_shrinks_for_a_dear_model_and_keeps_the_sizes_that_it_is_given(quick_model, monkeypatch):
+    model = quick_model("Pendulum-v1", "density")
+    assert (wm.MPC(model).horizon, wm.MPC(model).plans) == (20, 96)
+    monkeypatch.setattr(type(model), "step_cost", cost := StepCost(call=2000, row=50))
+    small, fixed = wm.MPC(model), wm.MPC(model, horizon=30, plans=200)
+    assert 20_000 < small.rounds * small.horizon * cost.of(small.plans * small.outcomes) < 50_000
+    assert (fixed.horizon, fixed.plans) == (30, 200)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from worldmodels.data.readers.video import read_video
     from worldmodels.data.transitions import Transitions
     from worldmodels.evaluation.compare import compare
+    from worldmodels.evaluation.diagnosis import ModelWarning
     from worldmodels.evaluation.evaluate import evaluate
     from worldmodels.evaluation.returns import estimate_return
     from worldmodels.fitting import fit
@@ -33,6 +34,7 @@ __all__ = [
     "Forecast",
     "LearnedTransitionEnv",
     "LearnedTransitionVectorEnv",
+    "ModelWarning",
     "Outcome",
     "RawAgent",
     "Transitions",
@@ -66,6 +68,7 @@ _HOMES = {
     "collect": "data.collect",
     "compare": "evaluation.compare",
     "dyna": "control.dyna",
+    "ModelWarning": "evaluation.diagnosis",
     "estimate_return": "evaluation.returns",
     "evaluate": "evaluation.evaluate",
     "fit": "fitting",

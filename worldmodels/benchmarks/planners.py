@@ -33,17 +33,19 @@ def value_iteration(env_id: str, family: str, seed: int) -> Result:
 
 
 def large_table(seed: int, rows: int = 100_000, states: int = 50_000) -> Result:
-    """A log of episodes of 20 steps, each of which begins anywhere and moves on by a few ids."""
+    """A log of episodes of 20 steps, each of which begins anywhere on a ring of places with arbitrary ids."""
     rng = np.random.default_rng(seed)
     action = rng.integers(4, size=(rows // 20, 20))
     moves = action + rng.integers(3, size=action.shape)
     after = rng.integers(states, size=(len(action), 1)) + moves.cumsum(axis=1)
     episode = np.arange(len(action)).repeat(20)
-    columns = episode, (after - moves) % states, action, after % 7 == 0, after % states
+    ids = rng.permutation(states)
+    columns = episode, ids[(after - moves) % states], action, after % 7 == 0, ids[after % states]
+    roles = {"obs": "state", "action": "action", "reward": "reward", "next_obs": "next_state", "episode": "episode"}
     with tempfile.TemporaryDirectory() as folder:
         path, header = Path(folder) / "log.csv", "episode,state,action,reward,next_state"
         np.savetxt(path, np.column_stack([column.ravel() for column in columns]), "%d", ",", header=header, comments="")
-        data, reading = timed(read_table, path)
+        data, reading = timed(read_table, path, **roles)
     model, fitting = timed(fit, data, seed=seed, progress=False)
     planner, planning = timed(ValueIteration, model, seed=seed)
     return {"states": len(planner.values), "import (s)": reading, "fit (s)": fitting, "plan (s)": planning}

@@ -78,12 +78,14 @@ class AgentTrainer:
         seed: int | None,
         callback: BaseCallback | None = None,
         later: int = 0,
+        horizon: float | None = None,
         cut_off: CutOff | None = None,
         imitated: tuple[Batch, Any] | None = None,
         **episodes: Any,
     ) -> BaseAlgorithm:
         """Learn for `steps` more steps. Schedules run on over the `later` steps of calls to come.
 
+        `horizon` is how many steps a PPO looks ahead in a long run, unless its options give `gamma`.
         `imitated` holds observations and actions that the policy first learns to repeat, if it is of a kind that can.
         `episodes` are options of the `Rollout`.
         """
@@ -103,6 +105,8 @@ class AgentTrainer:
             scaled = InAgentUnits(VecMonitor(learned), (offset, scale), self._units)
             env = BatchedBootstrap(scaled)
             agent, is_new = self._agent_in(env, steps + later, agent_seed), self.agent is None
+            if horizon and is_long and "gamma" not in self.options:
+                agent.gamma = agent.rollout_buffer.gamma = 1 - 1 / horizon  # type: ignore[attr-defined]
             self.agent, (obs, _, next_obs) = agent, model.experience.examples
             try:
                 measure_observations(agent, self._observations(batches.concatenate([obs, next_obs])), share)

@@ -6,6 +6,8 @@ from typing import Self
 
 _FEWEST_ROUNDS, _ROUNDS_A_ROOT, _MOST_ROUNDS = 8, 0.28, 100
 _LEAST_IMAGINED, _IMAGINED_A_REAL_STEP, _MOST_IMAGINED = 700_000, 700, 60_000_000  # in the whole run
+_FIRST_HORIZON, _HORIZON = 30, 100
+_NEAR_SIGHTED_STEPS = 400_000  # imagined ones, where episodes end
 _FRESH_STARTS, _STEPS_TO_RELEARN = (0.2, 0.4, 0.6), 2_500_000  # shares of the run; imagined steps
 _OFF_POLICY_COST = 12  # of an imagined step, over that for an on-policy agent
 _LEAST_UPDATES, _UPDATES_A_REAL_STEP, _MOST_UPDATES = 300, 1, 2000  # of the model, in a round
@@ -35,6 +37,11 @@ class Plan:
     @property
     def ensemble_updates(self) -> int:
         return min(max(_LEAST_UPDATES // 3, self.real_steps * 4 // 5), _MOST_UPDATES)
+
+    def horizon(self, taken: int, *, can_end: bool) -> float:
+        """How many steps ahead the agent looks. A near-sighted one learns faster, but would not see an end coming."""
+        short_for = _NEAR_SIGHTED_STEPS / self.imagined_steps if can_end else self.rounds / 2
+        return max(_FIRST_HORIZON, _HORIZON * min(self.number(taken) / short_for, 1))
 
     def starts_afresh(self, number: int) -> bool:
         """Whether this round gives up the agent's weights, which only a run with the time to learn again can do."""
