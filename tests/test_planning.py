@@ -62,12 +62,19 @@ def test_value_iteration_follows_the_rule_for_unknown_steps():
 def test_value_iteration_solves_a_long_chain_of_ids():
     ids = np.arange(50_000)
     steps = {"obs": ids, "next_obs": ids + 1, "action": ids % 2, "reward": np.ones(50_000), "terminated": ids == 49_999}
-    model = fit(from_arrays(**steps, observation_space=gym.spaces.Discrete(50_001)), "tabular")
+    model = fit(from_arrays(**steps, observation_space=gym.spaces.Discrete(50_001)))
+    assert model.family == "tabular"
     planner = wm.ValueIteration(model, gamma=0.9)
     assert (planner.predict(ids)[0] == ids % 2).all()
     assert planner.values[[0, 49_999]] == pytest.approx([10, 1])
     with pytest.raises(ValueError, match="max_states=100"):
         wm.ValueIteration(model, max_states=100)
+
+
+@pytest.mark.parametrize("are_ids", [True, False])
+def test_ids_that_are_seen_twice_each_are_told_from_amounts(are_ids):
+    walk = rng().integers(30_000, size=60_001) if are_ids else rng().gamma(3, 4000, 60_001).astype(int)
+    assert isinstance(wm.Transitions.from_arrays(obs=walk).observation_space, gym.spaces.Discrete) == are_ids
 
 
 def test_a_common_start_keeps_its_odds_among_many():

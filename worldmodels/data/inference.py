@@ -9,7 +9,7 @@ from gymnasium import spaces
 from worldmodels.data.batches import Batch, chunks, flat
 
 MAX_DISCRETE_SPAN = 1000
-MAX_ID_SPAN = 1 << 20
+MAX_ID_SPAN, VERY_MANY_IDS = 1 << 20, 10_000
 EXACT_FLOATS = 2**53  # from here on, a float64 skips integers
 _LEAST_IDS, _ID_SAMPLE = 64, 1_000_000
 
@@ -53,6 +53,7 @@ def _are_ids(now: np.ndarray, after: np.ndarray) -> bool:
     """Whether whole numbers name things, and do not count them.
 
     The same ids keep coming back, and yet either the numbers next to them never do, or one leads to another far away.
+    An amount may also jump far, but then its steps do not recur, nor does it fill a vast range from 0 to its top.
     """
     if len(now) != len(after):
         return False
@@ -64,7 +65,9 @@ def _are_ids(now: np.ndarray, after: np.ndarray) -> bool:
     if np.average(spacing > np.gcd.reduce(spacing), weights=counts[1:]) > 0.5:
         return True
     far = np.median(np.abs(after - now)) > after.std() / 2
-    return bool(far and len(np.unique(now * MAX_ID_SPAN + after)) < min(len(after) / 2, len(values) ** 1.5))
+    recur = len(np.unique(now * MAX_ID_SPAN + after)) < min(len(after) / 2, len(values) ** 1.5)
+    tenths = np.histogram(values, 10, (0, max(values[-1], 1)))[0]
+    return bool(far and (recur or (len(values) > VERY_MANY_IDS and tenths.min() > values[-1] / 20)))
 
 
 def typed_columns(*tables: np.ndarray, bounded: bool = False) -> tuple[spaces.Space, list[np.ndarray]]:

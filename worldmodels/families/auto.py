@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from worldmodels.codecs.atoms import are_sparse_ids
+from worldmodels.data.inference import VERY_MANY_IDS
 from worldmodels.data.transitions import Transitions
 from worldmodels.families.base import Family, FitOptions
 from worldmodels.families.density import Density
@@ -22,7 +23,7 @@ def is_one_of_many_ids(data: Transitions) -> bool:
     if not isinstance(data.observation_space, gym.spaces.Discrete):
         return False
     changes, states = (len(np.unique(values)) for values in (data.next_obs - data.obs, data.next_obs))
-    return states > _MANY_IDS and (are_sparse_ids(data.next_obs) or changes > _MANY_IDS)
+    return states > _MANY_IDS and (states > VERY_MANY_IDS or are_sparse_ids(data.next_obs) or changes > _MANY_IDS)
 
 
 def choose_family(data: Transitions, options: FitOptions, job: Job) -> tuple[Family, str]:
