@@ -1,13 +1,11 @@
 """Balance CartPole on 500 real steps, with an unmodified PPO."""
 
-from stable_baselines3 import PPO
-
 import worldmodels as wm
 
 
 def main(real_steps: int = 500, imagined_steps: int | None = None, fit_steps: int | None = None) -> None:
     result = wm.dyna(
-        PPO,
+        "auto",
         "CartPole-v1",
         real_steps=real_steps,
         imagined_steps=imagined_steps,

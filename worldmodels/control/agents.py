@@ -71,6 +71,10 @@ class AgentTrainer:
             is_gaussian = issubclass(algorithm, OnPolicyAlgorithm) and not squashes
             self._units = ActionUnits.spanning(self._actions.space, logged if is_gaussian else None)
 
+    @property
+    def can_imitate(self) -> bool:
+        return can_clone(self.algorithm) and not self._actions.reshapes and "policy" not in self.options
+
     def train(
         self,
         model: WorldModel,
@@ -86,7 +90,7 @@ class AgentTrainer:
         """Learn for `steps` more steps. Schedules run on over the `later` steps of calls to come.
 
         `horizon` is how many steps a PPO looks ahead in a long run, unless its options give `gamma`.
-        `imitated` holds observations and actions that the policy first learns to repeat, if it is of a kind that can.
+        `imitated` holds observations and actions that the policy first learns to repeat, if it `can_imitate`.
         `episodes` are options of the `Rollout`.
         """
         agent_seed, env_seed, reward_seed = spawn_seeds(seed, 3)
@@ -110,7 +114,7 @@ class AgentTrainer:
             self.agent, (obs, _, next_obs) = agent, model.experience.examples
             try:
                 measure_observations(agent, self._observations(batches.concatenate([obs, next_obs])), share)
-                if imitated and can_clone(agent.policy) and not self._actions.reshapes:
+                if imitated:
                     action = self._units.inverse()(imitated[1]) if self._units else imitated[1]
                     clone(agent.policy, self._observations(imitated[0]), action)  # type: ignore[arg-type]
                 with shortcuts(agent, env):

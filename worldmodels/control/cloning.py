@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from worldmodels.data import batches
@@ -26,9 +27,9 @@ def is_log_good(model: WorldModel, seed: int) -> bool:
     return bool(reward * length > random.mean() + _CLEAR * random.std())
 
 
-def can_clone(policy: Any) -> bool:
-    """Recurrent, masked and off-policy ones have no plain distribution of actions for an observation."""
-    return getattr(type(policy), "get_distribution", None) is ActorCriticPolicy.get_distribution
+def can_clone(algorithm: type[BaseAlgorithm]) -> bool:
+    """Recurrent, masked and off-policy agents have no plain distribution of actions for an observation."""
+    return algorithm.policy_aliases.get("MlpPolicy") is ActorCriticPolicy
 
 
 def clone(policy: ActorCriticPolicy, obs: Batch, action: np.ndarray) -> None:

@@ -55,7 +55,9 @@ def _error(model: WorldModel, seed: int) -> float:
 class Disagreement:
     """Call `learn` with the data, again whenever it has grown, and then ask which steps are `doubtful`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool = False) -> None:
+        """A `strict` one allows no margin beyond the data's own steps."""
+        self.strict = strict
         self._optimiser: Optimiser | None = None
 
     @staticmethod
@@ -85,7 +87,7 @@ class Disagreement:
             loss = F.smooth_l1_loss(self._optimiser.network(inputs[rows]), targets[rows], beta=0.3)
             self._optimiser.step(loss, update / updates)
         usual = np.quantile(self._variance(inputs[:: len(inputs) // _MEASURED_ROWS + 1]), _USUAL)
-        self._limit = usual * (_MARGIN * max(1, _TOLERATED / _error(model, seed))) ** 2
+        self._limit = usual if self.strict else usual * (_MARGIN * max(1, _TOLERATED / _error(model, seed))) ** 2
 
     def doubtful(self, obs: Batch, action: Batch) -> np.ndarray:
         is_doubtful: np.ndarray = self._variance(self._inputs(obs, action)) > self._limit
