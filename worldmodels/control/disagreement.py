@@ -24,6 +24,7 @@ _USUAL, _MARGIN = 0.995, 1.5  # a step is doubtful at this many times what this 
 _TOLERATED = 0.15  # error, as a share of the spread of all steps; a model that does better may go further out
 _FAR = 30.0  # standard deviations; a column that has never varied has almost none
 _MOST_COLUMNS, _MEASURED_ROWS = 512, 8000
+_LEAST_ROWS = 500  # fewer are learned by heart, and then every other step looks doubtful
 
 
 class _Ensemble(nn.Module):
@@ -63,6 +64,8 @@ class Disagreement:
     @staticmethod
     def suits(model: WorldModel) -> bool:
         """Worlds of measurements. In a table, a grid or a picture, the model's own `known` is the better guide."""
+        if model.experience.transitions < _LEAST_ROWS:
+            return False
         obs = model.experience.examples[0]
         has_reals = any(leaf.dtype.kind == "f" and leaf.ndim <= 2 for leaf in batches.leaves(obs))
         return has_reals and model.dynamics.outcomes() is None and batches.as_matrix(obs).shape[1] <= _MOST_COLUMNS

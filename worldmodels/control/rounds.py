@@ -7,7 +7,7 @@ from typing import Self
 _FEWEST_ROUNDS, _ROUNDS_A_ROOT, _MOST_ROUNDS = 8, 0.28, 100
 _LEAST_IMAGINED, _IMAGINED_A_REAL_STEP, _MOST_IMAGINED = 700_000, 700, 60_000_000  # in the whole run
 _FIRST_HORIZON, _HORIZON = 30, 100
-_NEAR_SIGHTED_STEPS = 400_000  # imagined ones, where episodes end
+_GROWTH_WITH_ENDS, _GROWTH_WITHOUT = 400_000, 7_350_000  # imagined steps until the horizon is full
 _FRESH_STARTS, _STEPS_TO_RELEARN = (0.2, 0.4, 0.6), 2_500_000  # shares of the run; imagined steps
 _OFF_POLICY_COST = 12  # of an imagined step, over that for an on-policy agent
 _LEAST_UPDATES, _UPDATES_A_REAL_STEP, _MOST_UPDATES = 300, 1, 2000  # of the model, in a round
@@ -40,7 +40,7 @@ class Plan:
 
     def horizon(self, taken: int, *, can_end: bool) -> float:
         """How many steps ahead the agent looks. A near-sighted one learns faster, but would not see an end coming."""
-        short_for = _NEAR_SIGHTED_STEPS / self.imagined_steps if can_end else self.rounds / 2
+        short_for = (_GROWTH_WITH_ENDS if can_end else _GROWTH_WITHOUT) / self.imagined_steps
         return max(_FIRST_HORIZON, _HORIZON * min(self.number(taken) / short_for, 1))
 
     def starts_afresh(self, number: int) -> bool:
