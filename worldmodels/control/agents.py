@@ -116,7 +116,7 @@ class AgentTrainer:
                 measure_observations(agent, self._observations(batches.concatenate([obs, next_obs])), share)
                 if imitated:
                     action = self._units.inverse()(imitated[1]) if self._units else imitated[1]
-                    clone(agent.policy, self._observations(imitated[0]), action)  # type: ignore[arg-type]
+                    clone(agent.policy, self._observations(imitated[0]), action, self._steps)  # type: ignore[arg-type]
                 with shortcuts(agent, env):
                     callbacks = [*filter(None, [callback, later and Pause(steps), self._exploration])]
                     return agent.learn(steps + later, callback=callbacks, reset_num_timesteps=is_new)

@@ -12,7 +12,8 @@ from worldmodels.data.batches import Batch
 from worldmodels.evaluation.returns import DEFAULT_TIME_LIMIT, imagine
 from worldmodels.model.world_model import WorldModel
 
-_UPDATES, _BATCH, _RATE = 600, 256, 3e-3
+_LEAST_UPDATES, _STEPS_AN_UPDATE, _MOST_UPDATES = 600, 500, 3000
+_BATCH, _RATE = 256, 3e-3
 _ENTROPY = 0.2  # keeps a choice open that the log never varied
 _EPISODES, _CLEAR = 64, 1.0  # standard deviations of a random episode's return
 
@@ -32,11 +33,15 @@ def can_clone(algorithm: type[BaseAlgorithm]) -> bool:
     return algorithm.policy_aliases.get("MlpPolicy") is ActorCriticPolicy
 
 
-def clone(policy: ActorCriticPolicy, obs: Batch, action: np.ndarray) -> None:
-    """Fit the policy to the logged actions by likelihood. A Gaussian keeps its spread, with which it will explore."""
+def clone(policy: ActorCriticPolicy, obs: Batch, action: np.ndarray, steps: int) -> None:
+    """Fit the policy to the logged actions by likelihood, for a time that suits a run of `steps`.
+
+    A Gaussian keeps its spread, with which it will explore.
+    """
+    updates = min(max(_LEAST_UPDATES, steps // _STEPS_AN_UPDATE), _MOST_UPDATES)
     optimiser = torch.optim.Adam([each for name, each in policy.named_parameters() if name != "log_std"], _RATE)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _UPDATES)
-    for rows in torch.randint(len(action), (_UPDATES, _BATCH)).numpy():
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
+    for rows in torch.randint(len(action), (updates, _BATCH)).numpy():
         drawn: Any = policy.get_distribution(policy.obs_to_tensor(batches.take(obs, rows))[0])
         loss = -drawn.log_prob(torch.as_tensor(action[rows], device=policy.device)) - _ENTROPY * drawn.entropy()
         optimiser.zero_grad()
