@@ -103,7 +103,7 @@ class GridWorld(gym.Env):
     def legal_states(self, obs: np.ndarray) -> np.ndarray:
         """Every observation with one agent and the obstacles of `obs`."""
         _, walls = self._locate(obs)
-        return np.stack([self._observe((row, column), walls) for row, column in np.argwhere(~walls)])
+        return np.stack([self._observe((row, column), walls) for row, column in np.argwhere(~walls).tolist()])
 
     def _landings(self, agent: Cell, walls: np.ndarray, action: int) -> dict[Cell, float]:
         landings: dict[Cell, float] = {}

@@ -16,7 +16,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from worldmodels.benchmarks import planners
 from worldmodels.benchmarks.runner import Case, Result, grouped, run_cases, timed
-from worldmodels.control.dyna import DynaResult, dyna
+from worldmodels.control.dyna import dyna
+from worldmodels.control.dyna_result import DynaResult
 from worldmodels.control.offline import train_agent
 from worldmodels.data.collect import collect
 from worldmodels.data.policies import PolicyRunner

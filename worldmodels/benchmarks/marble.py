@@ -138,7 +138,7 @@ def draw(models: dict[str, WorldModel], held_out: Transitions, out: Path) -> Non
     figure = Figure(figsize=(11, 0.8 * len(strips)), layout="constrained")
     for ax, (label, frames) in zip(figure.subplots(len(strips)), strips, strict=True):
         shown = frames[np.arange(0, 24, 2).clip(max=len(frames) - 1)]
-        ax.imshow(np.hstack(shown), cmap="gray", vmin=0, vmax=255)
+        ax.imshow(np.hstack(list(shown)), cmap="gray", vmin=0, vmax=255)
         ax.set(xticks=[], yticks=[])
         ax.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
     save_figure(figure, out / "marble.png")

@@ -61,8 +61,8 @@ class CameraCodec:
         rows = np.sort(rng.permutation(len(obs))[: _TRAINING_PIXELS // int(np.prod(shape)) // 2 + 1])
         frames = torch.empty(2, len(rows), *shape, dtype=torch.float16)
         for part in np.array_split(np.arange(len(rows)), len(rows) // 256 + 1):
-            frames[0, part] = _scaled(_frames(obs[rows[part]], axis)[:, 0], low, high).half()
-            frames[1, part] = _scaled(_frames(next_obs[rows[part]], axis)[:, -1], low, high).half()
+            frames[0, part.tolist()] = _scaled(_frames(obs[rows[part]], axis)[:, 0], low, high).half()
+            frames[1, part.tolist()] = _scaled(_frames(next_obs[rows[part]], axis)[:, -1], low, high).half()
         frames, generator = frames.flatten(0, 1), training.job.rng(name)
         config = old.config if old else AutoencoderConfig(shape=shape, codes=max(1, training.latents - PLACE_LATENTS))
         network = Autoencoder(config, generator)

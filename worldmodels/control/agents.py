@@ -118,7 +118,7 @@ class AgentTrainer:
                     action = self._units.inverse()(imitated[1]) if self._units else imitated[1]
                     clone(agent.policy, self._observations(imitated[0]), action, self._steps)  # type: ignore[arg-type]
                 with shortcuts(agent, env):
-                    callbacks = [*filter(None, [callback, later and Pause(steps), self._exploration])]
+                    callbacks = [*filter(None, [callback, Pause(steps) if later else None, self._exploration])]
                     return agent.learn(steps + later, callback=callbacks, reset_num_timesteps=is_new)
             finally:
                 if self._units is not None:

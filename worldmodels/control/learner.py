@@ -51,7 +51,7 @@ class Learner:
             later=self.plan.imagined_steps * max(0, self.plan.rounds - number),
             max_episode_steps=min(self.rollout_length, model.time_limit or DEFAULT_TIME_LIMIT),
             start_fn=branching_from(recall(model, data, rows, np.random.default_rng(fit_seed)), model),
-            horizon=self.plan.horizon(len(data), can_end=data.terminated.any()),
+            horizon=self.plan.horizon(len(data), can_end=bool(data.terminated.any())),
             cut_off=None if explores else self._cut_off(model, data, fit_seed),
         )
         worst = np.bincount(data.episode, data.reward).min()

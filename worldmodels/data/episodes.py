@@ -239,7 +239,7 @@ def _require_equal_lengths(lengths: np.ndarray, files: np.ndarray) -> None:
 
 def _count(flags_by_name: dict[str, np.ndarray]) -> dict[str, int]:
     """Each entry counts once, under the first name that flags it."""
-    counts, taken = {}, np.False_
+    counts, taken = {}, np.array(False)
     for name, flags in flags_by_name.items():
         counts[name], taken = int(np.count_nonzero(flags & ~taken)), taken | flags
     return counts

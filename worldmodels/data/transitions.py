@@ -208,7 +208,8 @@ class Transitions:
         index = np.atleast_1d(np.arange(len(self))[rows])
         picked = self._take(index)
         breaks = (np.diff(index) != 1) | (np.diff(picked["episode"]) != 0)
-        return dataclasses.replace(self, **picked | {"episode": np.r_[0, np.cumsum(breaks)][: len(index)]})
+        picked["episode"] = np.r_[0, np.cumsum(breaks)][: len(index)]
+        return dataclasses.replace(self, **picked)
 
     def __add__(self, other: Transitions) -> Self:
         """Both data sets, matched by column name, in spaces that hold both.

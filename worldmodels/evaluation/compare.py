@@ -116,7 +116,7 @@ def real_returns(
             action = act(obs, starts=lengths[[episode]] == 0, masks=read_masks(info) if read_masks else None)
             next_obs, reward, terminated, cut[episode], info = env.step(single(env.action_space, action))
             step = obs, action, (obs := as_row(next_obs))
-            returns[episode] += task.reward_fn(*step)[0] if task and task.reward_fn else reward
+            returns[episode] += task.reward_fn(*step)[0] if task and task.reward_fn else np.asarray(reward)
             lengths[episode] += 1
-            ended = terminated or cut[episode] or bool(task and task.termination_fn and task.termination_fn(*step)[0])
+            ended = bool(terminated or cut[episode] or (task and task.termination_fn and task.termination_fn(*step)[0]))
     return returns, lengths, cut
