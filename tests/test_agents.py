@@ -64,7 +64,7 @@ class Dial(gym.Env):
 
 @pytest.mark.parametrize(
     ("algorithm", "steps", "options"),
-    [(PPO, 20_000, {}), (PPO, 20_000, {"use_sde": False}), (SAC, 4000, {"batch_size": 64})],
+    [(PPO, 20_000, {}), (PPO, 20_000, {"use_sde": False}), (SAC, 8000, {"batch_size": 64})],
 )
 def test_agents_learn_in_any_units_and_keep_the_real_spaces(algorithm, steps, options, tmp_path):
     env = Dial(obs=(1000, 5000), action=(15, 75), reward=(1e-4, -0.01))

@@ -268,7 +268,9 @@ def test_rows_that_stop_at_a_bound_do_not_bend_the_linear_part():
 
 def test_a_continued_fit_is_judged_on_rows_that_it_has_not_trained_on(monkeypatch):
     masks, original = [], examples.held_out_rows
-    monkeypatch.setattr(examples, "held_out_rows", lambda *given: masks.append(original(*given)) or masks[-1])
+    monkeypatch.setattr(
+        examples, "held_out_rows", lambda *given, **named: masks.append(original(*given, **named)) or masks[-1]
+    )
     old, new = (wm.collect("Pendulum-v1", 200, seed=seed) for seed in (0, 1))
     wm.fit(old + new, init=fit(old, steps=1), steps=1, seed=5, progress=False)
     assert masks[0].any()

@@ -35,9 +35,11 @@ def test_the_jacobian_matches_finite_differences():
     run = simulate(model, record, windows)
     assert (run.next_states[..., 2] == -0.3).any()
     ours = np.concatenate([block for _, block in jacobians(model, record, windows, run)], axis=1)
-    for index, step in enumerate(2e-4 * np.eye(len(model.weights))):
+    is_fixed = np.r_[np.zeros(len(model.weights) - 8, bool), [True, True, False, False] * 2]  # the outputs' limits
+    assert not ours[..., is_fixed].any()
+    for index, step in enumerate(5e-5 * np.diag(~is_fixed)):
         below, above = (simulate(model.with_weights(model.weights + each), record, windows) for each in (-step, step))
-        slope = (below.errors - above.errors) / 4e-4
+        slope = (below.errors - above.errors) / 1e-4
         assert np.abs(ours[..., index] - slope).sum() <= 0.01 * np.abs(slope).sum() + 1e-3
 
 

@@ -71,7 +71,8 @@ def copy_workbook(
         book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
         if sheet is not None and sheet not in book.sheet_names:
             raise ValueError(f"{path} has no sheet {sheet!r}. Choose one of {book.sheet_names}.")
-        sheets = {name: book.get_sheet_by_name(name).to_python() for name in ([sheet] if sheet else book.sheet_names)}
+        names = [sheet] if sheet else book.sheet_names
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in names}
     except CalamineError as error:
         raise ValueError(f"{path} is damaged or not a workbook ({error}). Save it again.") from error
     headers = [
