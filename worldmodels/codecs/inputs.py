@@ -82,7 +82,7 @@ class InputCodec:
         for index in (index for index in self.vocabularies if index < columns.shape[1]):
             column, values = columns[:, index : index + 1], self.vocabularies[index]
             if len(values) <= FEW_VALUES:  # NaN equals nothing, so its place is the answer only where no other is
-                known = torch.from_numpy(np.append(np.nan, values))
+                known = torch.from_numpy(np.append(np.float64(np.nan), values))
                 # Fractions, such as a clock's, drift by rounding over a rollout.
                 drift = 0.01 * np.diff(np.sort(values)).min(initial=1) * (values % 1).any()
                 tokens[index] = ((column - known).abs() <= drift if drift else column == known).byte().argmax(dim=1)
