@@ -17,7 +17,7 @@ lint: $(READY)
 	rm -rf build/lint && mkdir -p build/lint
 	cp -r worldmodels build/lint/ && cp -r envs build/lint/worldmodels/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache worldmodels
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache
 
 install-check: $(READY)
 	bash .ci/install-check

@@ -27,8 +27,8 @@ _PLANS, _ROUNDS = 96, 3
 _MICROSECONDS = 40_000  # for an action; the costs are rough, and this leaves room
 # Each size gives way down to these values, in this order.
 _CUTS = (
-    *(("outcomes", 4), ("horizon", 20), ("outcomes", 2), ("plans", 48), ("rounds", 2), ("horizon", 10)),
-    *(("outcomes", 1), ("rounds", 1), ("horizon", 4), ("plans", 24), ("horizon", 1), ("plans", 8)),
+    *(("outcomes", 4), ("plans", 64), ("horizon", 20), ("outcomes", 2), ("plans", 48), ("rounds", 2)),
+    *(("horizon", 10), ("outcomes", 1), ("rounds", 1), ("horizon", 4), ("plans", 24), ("horizon", 1), ("plans", 8)),
 )
 
 
