@@ -148,7 +148,7 @@ def learning_curves(names: list[str], curves: dict[str, list[Curve]]) -> Figure:
             for curve in curves.get(f"{way.lower()}-{name}", []):
                 (lines[way],) = ax.plot(*np.array(curve).T, ".-", color=colour, alpha=0.7, linewidth=1.2)
         if task.target is not None:
-            lines["target"] = ax.axhline(task.target, color="black", linestyle=":", linewidth=1)
+            (lines["target"],) = ax.plot([0, task.real_steps], [task.target] * 2, "k:", linewidth=1)
         ax.set(title=task.env_id, xlabel="real steps", ylabel="real return", xlim=(0, None))
         ax.locator_params(axis="x", nbins=4)
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines), frameon=False)

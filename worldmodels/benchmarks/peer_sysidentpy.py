@@ -12,15 +12,16 @@ from math import comb
 from typing import Any
 
 import numpy as np
-from sysidentpy.basis_function import Polynomial
-from sysidentpy.model_structure_selection import FROLS
-from sysidentpy.parameter_estimation import LeastSquares
 
 _ROWS, _MOST_CANDIDATES, _JUDGED_STEPS = 20_000, 2000, 3000
 
 
 def fitted(u: np.ndarray, y: np.ndarray, degree: int, lags: int, terms: int) -> Any:
     """Its inputs must lag by a step or more, so they are passed one row early."""
+    from sysidentpy.basis_function import Polynomial
+    from sysidentpy.model_structure_selection import FROLS
+    from sysidentpy.parameter_estimation import LeastSquares
+
     input_lags = [list(range(1, lags + 1))] * u.shape[1] if u.shape[1] > 1 else lags
     model = FROLS(
         ylag=lags,
