@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 _FEWEST_ROUNDS, _ROUNDS_A_ROOT, _MOST_ROUNDS = 8, 0.28, 100
-_LEAST_IMAGINED, _IMAGINED_A_REAL_STEP, _MOST_IMAGINED = 700_000, 700, 60_000_000  # in the whole run
+_BASE_IMAGINED, _IMAGINED_A_REAL_STEP = 700_000, 700  # in the whole run
+_LEAST_IMAGINED, _MOST_IMAGINED = 1_300_000, 60_000_000
 _FIRST_HORIZON, _HORIZON = 30, 100
 _GROWTH_WITH_ENDS, _GROWTH_WITHOUT = 400_000, 7_350_000  # imagined steps until the horizon is full
 _FRESH_STARTS, _STEPS_TO_RELEARN = (0.2, 0.4, 0.6), 2_500_000  # shares of the run; imagined steps
@@ -26,7 +27,7 @@ class Plan:
     def for_budget(cls, budget: int, imagined_steps: int | None, *, on_policy: bool) -> Self:
         rounds = min(max(_FEWEST_ROUNDS, round(_ROUNDS_A_ROOT * math.sqrt(budget))), _MOST_ROUNDS)
         real = math.ceil(budget / rounds)
-        imagined = min(_LEAST_IMAGINED + _IMAGINED_A_REAL_STEP * budget, _MOST_IMAGINED) // rounds
+        imagined = min(max(_LEAST_IMAGINED, _BASE_IMAGINED + _IMAGINED_A_REAL_STEP * budget), _MOST_IMAGINED) // rounds
         updates = min(max(_LEAST_UPDATES, round(_UPDATES_A_REAL_STEP * real)), _MOST_UPDATES)
         return cls(budget, real, imagined_steps or imagined // (1 if on_policy else _OFF_POLICY_COST), updates)
 
