@@ -89,7 +89,7 @@ def test_value_iteration_lists_a_networks_odds_where_it_has_no_table(quick_model
 
 def test_mpc_shrinks_for_a_dear_model_and_keeps_the_sizes_that_it_is_given(quick_model, monkeypatch):
     model = quick_model("Pendulum-v1", "density")
-    assert wm.MPC(model).horizon == 20
+    assert (wm.MPC(model).horizon, wm.MPC(model).plans) == (20, 64)
     monkeypatch.setattr(type(model), "step_cost", cost := StepCost(call=2000, row=50))
     small, fixed = wm.MPC(model), wm.MPC(model, horizon=30, plans=200)
     assert 20_000 < small.rounds * small.horizon * cost.of(small.plans * small.outcomes) < 50_000

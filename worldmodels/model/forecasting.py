@@ -92,12 +92,16 @@ def paths(
     return obs, reward, terminated, known
 
 
+def _is_logged_start(model: WorldModel, obs: Batch) -> bool:
+    return bool((batches.as_matrix(model.experience.starts) == batches.as_matrix(obs)).all(axis=1).any())
+
+
 def _present(model: WorldModel, past: Any, draws: int, rng: np.random.Generator) -> tuple[State, Batch, Batch]:
     """A state for each draw, and the observations and actions that led there."""
     if not isinstance(past, Transitions):
         obs = as_batch(model.observation_space, one_row(model.observation_space, past), "past", bounded=False)
-        is_a_start = (batches.as_matrix(model.experience.starts) == batches.as_matrix(obs)).all(axis=1).any()
-        state = begin(model, batches.copy(batches.repeat(obs, draws)), rng, at_start=bool(is_a_start))
+        at_start = model.memory is not None and _is_logged_start(model, obs)
+        state = begin(model, batches.copy(batches.repeat(obs, draws)), rng, at_start=at_start)
         return state, obs, batches.take(model.experience.examples[1], slice(0))
     if not len(past):
         raise ValueError("past holds no steps. Pass the latest steps of an episode, or one observation.")
